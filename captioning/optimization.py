@@ -19,7 +19,8 @@ def make_optimizer(
     rate, decay = config.learning_rate, config.weight_decay
     if config.optimizer == "rmsprop":
         return torch.optim.RMSprop(parameters, rate, alpha=_RMSPROP_DECAY, weight_decay=decay)
-    return torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+    betas = (config.adam_beta1, config.adam_beta2)
+    return torch.optim.AdamW(parameters, rate, betas, weight_decay=decay, fused=True)
 
 
 def learning_rate(config: TrainingConfig, step: int, total_steps: int) -> float:
@@ -43,6 +44,8 @@ def train_step(
     loss.backward()
     if config.clip_norm:
         nn.utils.clip_grad_norm_(model.parameters(), config.clip_norm)
+    if config.clip_value:
+        nn.utils.clip_grad_value_(model.parameters(), config.clip_value)
     optimizer.step()
     return loss.detach()
 

@@ -1,0 +1,1 @@
+"""The subcommands, grouped by subject. `cli.py` joins them into one program."""

@@ -1,0 +1,16 @@
+"""How a caption is searched for."""
+
+import dataclasses
+
+from gridlstm.models.config.checks import at_least
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodingConfig:
+    beam: int = 20
+    min_words: int = 2
+    max_words: int = 20
+
+    def __post_init__(self) -> None:
+        at_least(self, 1, "beam", "min_words")
+        at_least(self, self.min_words, "max_words")
