@@ -8,16 +8,26 @@ from gridlstm._dispatch import (
     resolve_backend,
     use_backend,
 )
-from gridlstm.modules import AttentionGridLSTM, BiGridLSTM, GridLSTM
+from gridlstm.modules import (
+    AdaptiveAttention,
+    AttentionGridLSTM,
+    BiGridLSTM,
+    GridLSTM,
+    SentinelAttentionCell,
+    SentinelLSTM,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdaptiveAttention",
     "AttentionGridLSTM",
     "BackendError",
     "BackendStatus",
     "BiGridLSTM",
     "GridLSTM",
+    "SentinelAttentionCell",
+    "SentinelLSTM",
     "backends",
     "functional",
     "resolve_backend",

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gridlstm._tracing import holds_values
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 MERGES = ("sum", "stack")
 READOUTS = ("last", "edges")
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_STATE = ("h of state", "c of state")
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
@@ -50,7 +54,7 @@ def check_like(
         raise ValueError(f"{name} is on device {value.device}, but {lead_name} is on {lead.device}")
 
 
-def _check_lead(name: str, value: Tensor, letters: str, sizes: Sequence[int | None]) -> None:
+def check_lead(name: str, value: Tensor, letters: str, sizes: Sequence[int | None]) -> None:
     """The first argument, which sets the dtype and the device."""
     check_tensor(name, value)
     check_shape(name, value, letters, sizes)
@@ -58,6 +62,45 @@ def _check_lead(name: str, value: Tensor, letters: str, sizes: Sequence[int | No
         raise TypeError(f"{name} must have one of the dtypes {FLOATS}; got {value.dtype}")
     if any(size == 0 for size in value.shape[1:]):
         raise ValueError(f"only the batch of {name} may be empty; got shape {tuple(value.shape)}")
+
+
+def check_beside(
+    name: str,
+    value: Tensor,
+    letters: str,
+    sizes: Sequence[int | None],
+    lead_name: str,
+    lead: Tensor,
+) -> None:
+    """An argument that follows the lead one. A mask is bool."""
+    check_tensor(name, value)
+    check_shape(name, value, letters, sizes)
+    check_like(name, value, lead_name, lead, torch.bool if name == "mask" else None)
+
+
+def check_optional(
+    name: str,
+    value: Tensor | None,
+    letters: str,
+    sizes: Sequence[int | None],
+    lead_name: str,
+    lead: Tensor,
+) -> None:
+    if value is not None:
+        check_beside(name, value, letters, sizes, lead_name, lead)
+
+
+def check_rows(
+    name: str, value: Tensor, letter: str, size: int, leading: Sequence[str] = ()
+) -> None:
+    """Rows of `size` values, under one of the `leading` lists of dimensions, or else under any."""
+    check_tensor(name, value)
+    ranks = [letters.count(",") + 2 for letters in leading]
+    if value.dim() < 2 or (ranks and value.dim() not in ranks) or value.shape[-1] != size:
+        shapes = " or ".join(f"({letters},{letter})" for letters in leading or ("B,...",))
+        raise ValueError(
+            f"{name} must have shape {shapes}, with {letter} = {size}; got {tuple(value.shape)}"
+        )
 
 
 def check_grid_lstm(
@@ -70,7 +113,7 @@ def check_grid_lstm(
     col_state: Tensor | None,
     mask: Tensor | None,
 ) -> None:
-    _check_lead("x", x, "B,R,S,C", (None,) * 4)
+    check_lead("x", x, "B,R,S,C", (None,) * 4)
     check_tensor("weight_ih", weight_ih)
     check_tensor("weight_hh", weight_hh)
     check_shape("weight_hh", weight_hh, "D,2,4H,2H", (None, 2, None, None))
@@ -96,14 +139,11 @@ def check_grid_lstm(
         ("col_state", col_state, "B,S,D,2H", (B, S, D, 2 * H)),
         ("mask", mask, "B,R,S", (B, R, S)),
     ):
-        if value is not None:
-            check_tensor(name, value)
-            check_shape(name, value, letters, sizes)
-            check_like(name, value, "x", x, torch.bool if name == "mask" else None)
+        check_optional(name, value, letters, sizes, "x", x)
 
 
 def check_attention_grid_lstm(projected: Tensor, alpha: Tensor, weight_hh: Tensor) -> None:
-    _check_lead("projected", projected, "B,R,S,2,2H", (None, None, None, 2, None))
+    check_lead("projected", projected, "B,R,S,2,2H", (None, None, None, 2, None))
     B, R, S, _, width = projected.shape
     if width % 2:
         raise ValueError(f"the last dimension of projected is 2H and must be even; got {width}")
@@ -119,8 +159,80 @@ def check_attention_grid_lstm(projected: Tensor, alpha: Tensor, weight_hh: Tenso
 
 
 def check_projection(x: Tensor, x_vertical: Tensor, weight_ih: Tensor) -> None:
-    _check_lead("x", x, "B,R,S,C", (None, None, None, weight_ih.shape[2]))
-    check_tensor("x_vertical", x_vertical)
-    check_shape("x_vertical", x_vertical, "B,R,S,C", x.shape)
-    check_like("x_vertical", x_vertical, "x", x)
+    check_lead("x", x, "B,R,S,C", (None, None, None, weight_ih.shape[2]))
+    check_beside("x_vertical", x_vertical, "B,R,S,C", x.shape, "x", x)
     check_like("weight_ih", weight_ih, "x", x)
+
+
+def check_state(state: object, letters: str, sizes: Sequence[int | None]) -> None:
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise TypeError(f"state must be a pair of tensors, (h, c); got {type(state).__name__}")
+    for name, value in zip(_STATE, state, strict=True):
+        check_tensor(name, value)
+        check_shape(name, value, letters, sizes)
+
+
+def check_lstm(
+    gates: int,
+    x: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias: Tensor | None,
+    *state: Tensor | None,
+) -> None:
+    check_lead("x", x, "B,T,C", (None,) * 3)
+    rows = f"{gates}H"
+    check_beside("weight_hh", weight_hh, f"{rows},H", (None, None), "x", x)
+    B, _, C = x.shape
+    H = weight_hh.shape[1]
+    if H < 1 or weight_hh.shape[0] != gates * H:
+        raise ValueError(
+            f"weight_hh must have shape ({rows},H) with H at least 1; got {tuple(weight_hh.shape)}"
+        )
+    check_beside("weight_ih", weight_ih, f"{rows},C", (gates * H, C), "x", x)
+    check_optional("bias", bias, rows, (gates * H,), "x", x)
+    for name, value in zip(_STATE, state, strict=True):
+        check_optional(name, value, "B,H", (B, H), "x", x)
+
+
+def as_lengths(
+    given: Tensor | Sequence[int],
+    letters: str,
+    sizes: Sequence[int],
+    steps: int,
+    device: torch.device,
+) -> Tensor:
+    """On `device`. Their range is checked only where that needs no wait for a GPU, and no trace."""
+    lengths = torch.tensor(given) if isinstance(given, list | tuple) else given
+    check_tensor("lengths", lengths)
+    assert isinstance(lengths, Tensor)
+    check_shape("lengths", lengths, letters, sizes)
+    if lengths.dtype not in _INTEGERS and lengths.numel():
+        raise TypeError(f"lengths must have an integer dtype; got {lengths.dtype}")
+    if lengths.device.type == "cpu" and holds_values(lengths):
+        outside = lengths[(lengths < 0) | (lengths.long() > steps)]
+        if len(outside):
+            raise ValueError(f"lengths must be from 0 to T = {steps}; got {outside[0].item()}")
+    return lengths.to(device, torch.int64)
+
+
+def check_adaptive_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    weight: Tensor,
+    sentinel: Tensor | None,
+    sentinel_key: Tensor | None,
+    mask: Tensor | None,
+) -> None:
+    check_lead("query", query, "B,Q,A", (None,) * 3)
+    B, Q, A = query.shape
+    check_beside("keys", keys, "B,N,A", (B, None, A), "query", query)
+    N = keys.shape[1]
+    check_beside("values", values, "B,N,E", (B, N, None), "query", query)
+    check_beside("weight", weight, "A", (A,), "query", query)
+    if (sentinel is None) != (sentinel_key is None):
+        raise ValueError("sentinel and sentinel_key must be given together, or neither of them")
+    check_optional("sentinel", sentinel, "B,Q,E", (B, Q, values.shape[2]), "query", query)
+    check_optional("sentinel_key", sentinel_key, "B,Q,A", (B, Q, A), "query", query)
+    check_optional("mask", mask, "B,N", (B, N), "query", query)

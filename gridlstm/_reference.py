@@ -1,8 +1,8 @@
-"""The ops in plain PyTorch, one batched product a diagonal.
+"""The ops in plain PyTorch, one batched product a diagonal or a step.
 
 This is the baseline of every speed claim, so it avoids the usual costs of eager code: the input is
 projected once, the cells are put in diagonal order in advance, and tensors are taken apart with
-`split` and `unbind`, whose backward is a single copy. Gates and cell states are at least float32.
+`split` and `unbind`, whose backward is a single copy.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,11 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def _exact(lead: Tensor) -> torch.dtype:
+    """The dtype of gates, cell states and scores."""
+    return torch.promote_types(lead.dtype, torch.float32)
 
 
 def _diagonal_lengths(R: int, S: int) -> list[int]:
@@ -85,7 +90,7 @@ def grid_lstm(
 ) -> Tensor:
     B, R, S, C = x.shape
     D, H = weight_hh.shape[0], weight_hh.shape[3] // 2
-    exact = torch.promote_types(x.dtype, torch.float32)
+    exact = _exact(x)
     order = _sweep_order(R, S, D, flips, x.device)
     lengths = _diagonal_lengths(R, S)
 
@@ -141,7 +146,7 @@ def attention_grid_lstm(projected: Tensor, alpha: Tensor, weight_hh: Tensor, edg
     """alpha is (B,K,R,S), and the result (B,K,4H)."""
     B, K, R, S = alpha.shape
     H = weight_hh.shape[2] // 2
-    dtype, exact = projected.dtype, torch.promote_types(projected.dtype, torch.float32)
+    dtype, exact = projected.dtype, _exact(projected)
     order = _sweep_order(R, S, 1, 0, projected.device)[0]
     lengths = _diagonal_lengths(R, S)
 
@@ -169,3 +174,65 @@ def attention_grid_lstm(projected: Tensor, alpha: Tensor, weight_hh: Tensor, edg
                 last_row.append(torch.cat([h[0, -1, :, 1], c[0, -1, :, 1]], -1))
     sums = [torch.stack(states).sum(0) for states in (last_column, last_row)]
     return torch.cat(sums, -1).to(dtype).view(B, K, 4 * H)
+
+
+def lstm(
+    x: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias: Tensor | None,
+    h: Tensor | None,
+    c: Tensor | None,
+    lengths: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """h, s, and the last h and c. With four gates, s is empty."""
+    B, T, _ = x.shape
+    H, exact = weight_hh.shape[1], _exact(x)
+    h = x.new_zeros(B, H) if h is None else h
+    c = x.new_zeros(B, H, dtype=exact) if c is None else c.to(exact)
+    live = None
+    if lengths is not None:
+        live = (torch.arange(T, device=x.device) < lengths[:, None])[..., None]
+        x = x.where(live, 0)
+
+    outputs, sentinels = [], []
+    for t, inputs in enumerate(F.linear(x, weight_ih, bias).unbind(1)):
+        i, f, g, o, *fifth = torch.addmm(inputs, h, weight_hh.t()).to(exact).split(H, 1)
+        memory = torch.addcmul(f.sigmoid() * c, i.sigmoid(), g.contiguous().tanh())
+        squashed = memory.tanh()
+        output = (o.sigmoid() * squashed).to(x.dtype)
+        outputs.append(output)
+        sentinels += [(gate.sigmoid() * squashed).to(x.dtype) for gate in fifth]
+        h = output if live is None else output.where(live[:, t], h)
+        c = memory if live is None else memory.where(live[:, t], c)
+
+    def whole(steps: list[Tensor]) -> Tensor:
+        return torch.stack(steps, 1) if live is None else torch.stack(steps, 1).where(live, 0)
+
+    return whole(outputs), whole(sentinels) if sentinels else x.new_empty(0), h, c.to(x.dtype)
+
+
+def adaptive_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    weight: Tensor,
+    sentinel: Tensor | None,
+    sentinel_key: Tensor | None,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    dtype, exact, N = query.dtype, _exact(query), keys.shape[1]
+    query, keys, values, weight = (tensor.to(exact) for tensor in (query, keys, values, weight))
+    if mask is not None:
+        keys, values = keys.where(mask[..., None], 0), values.where(mask[..., None], 0)
+    scores = (keys[:, None] + query[:, :, None]).tanh_() @ weight
+    if mask is not None:  # not -inf, which gives NaN where every region is masked
+        scores = scores.where(mask[:, None], torch.finfo(exact).min)
+    if sentinel is None or sentinel_key is None:
+        alpha = scores.softmax(2) if mask is None else scores.softmax(2).where(mask[:, None], 0)
+        return (alpha @ values).to(dtype), alpha.to(dtype, copy=True)
+    own_score = (sentinel_key + query).tanh_() @ weight
+    alpha = torch.cat([scores, own_score[..., None]], 2).softmax(2)
+    regions, beta = alpha.split([N, 1], 2)
+    context = torch.addcmul(regions @ values, beta, sentinel.to(exact))
+    return context.to(dtype), alpha.to(dtype, copy=True)

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -10,3 +13,12 @@ def constant_when_traced(function: Function) -> Function:
     """torch.compiler.assume_constant_result, without its import of the compiler and of Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def holds_values(tensor: Tensor) -> bool:
+    """Whether Python may branch on its values: it is not being traced, faked or batched."""
+    return (
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and not torch._C._are_functorch_transforms_active()
+        and type(tensor) is Tensor
+    )

@@ -1,8 +1,12 @@
 """The ops as functions.
 
 B is the batch, R rows, S columns, C the input size, H the hidden size, D directions, and K captions
-or beams per image. An axis of size 2 is horizontal, vertical. Equation numbers are those of "Image
-Caption Generation with Hierarchical Contextual Visual Spatial Attention".
+or beams per image. An axis of size 2 is horizontal, vertical. T is steps, Q queries per image, N
+regions, A the width of the attention scores, and E that of the values.
+
+The grids' equation numbers are those of "Image Caption Generation with Hierarchical Contextual
+Visual Spatial Attention". The others are those of "Knowing When to Look: Adaptive Attention via A
+Visual Sentinel for Image Captioning".
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +20,9 @@ from gridlstm._corners import as_corners, to_flips
 from gridlstm._dispatch import BackendError, requested_backend, resolve_backend
 from gridlstm._precision import allows_tf32, autocast, autocast_dtype
 
-__all__ = ["attention_grid_lstm", "grid_lstm"]
+__all__ = ["adaptive_attention", "attention_grid_lstm", "grid_lstm", "lstm", "sentinel_lstm"]
+
+State = tuple[Tensor, Tensor]  # h and c
 
 
 def grid_lstm(
@@ -103,6 +109,106 @@ def attention_grid_lstm(
         _reference.attention_grid_lstm, _ops.attention_grid_lstm_fwd, tensors, options, backend
     )
     return out.squeeze(1) if single else out
+
+
+def sentinel_lstm(
+    x: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias: Tensor | None = None,
+    *,
+    state: State | None = None,
+    lengths: Tensor | Sequence[int] | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor, State]:
+    """Runs an LSTM with a fifth gate, which makes the sentinel s (equations 4, 9 and 10).
+
+    Args:
+        x: (B,T,C). T = 1 is a decoding step.
+        weight_ih: (5H,C). The gates are i, f, g, o, as in nn.LSTM, then the sentinel's.
+        weight_hh: (5H,H).
+        bias: (5H).
+        state: (h, c), each (B,H); zero by default.
+        lengths: (B) integers from 0 to T, in any order. Past its length, a sample outputs zeros
+            and keeps its state, even if its x is NaN.
+        backend: "auto", or one of `gridlstm.backends()`.
+
+    Returns:
+        h (B,T,H), s (B,T,H), and the last (h, c).
+    """
+    return _lstm(5, x, weight_ih, weight_hh, bias, state, lengths, backend)
+
+
+def lstm(
+    x: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias: Tensor | None = None,
+    *,
+    state: State | None = None,
+    lengths: Tensor | Sequence[int] | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, State]:
+    """`sentinel_lstm` without its fifth gate, and so without s. The weights have 4H rows."""
+    h, _, state = _lstm(4, x, weight_ih, weight_hh, bias, state, lengths, backend)
+    return h, state
+
+
+def _lstm(
+    gates: int,
+    x: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias: Tensor | None,
+    state: State | None,
+    lengths: Tensor | Sequence[int] | None,
+    backend: str,
+) -> tuple[Tensor, Tensor, State]:
+    if state is not None:
+        _checks.check_state(state, "B,H", (None, None))
+    tensors = autocast(x, weight_ih, weight_hh, bias, *(state or (None, None)))
+    _checks.check_lstm(gates, *tensors)
+    if lengths is not None:
+        lengths = _checks.as_lengths(lengths, "B", x.shape[:1], x.shape[1], x.device)
+    with torch.autocast(x.device.type, enabled=False):
+        h, s, h_last, c_last = _reference.lstm(*tensors, lengths)
+    return h, s, (h_last, c_last)
+
+
+def adaptive_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    weight: Tensor,
+    *,
+    sentinel: Tensor | None = None,
+    sentinel_key: Tensor | None = None,
+    mask: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Attends to an image's regions and to a sentinel (equations 6-8, 11 and 12).
+
+    The fused backends never store the (B,Q,N,A) tanh of the scores.
+
+    Args:
+        query: (B,Q,A), W_g h for all words and beams of each image.
+        keys: (B,N,A), W_v V.
+        values: (B,N,E).
+        weight: (A), w_h.
+        sentinel: (B,Q,E), s. Without it and its key, this is plain spatial attention.
+        sentinel_key: (B,Q,A), W_s s.
+        mask: (B,N) bool. A False region gets no weight, even if it holds NaN. If all of an image's
+            are False, beta is 1; without a sentinel, the results are zeros.
+        backend: "auto", or one of `gridlstm.backends()`.
+
+    Returns:
+        The context (B,Q,E), and alpha (B,Q,N+1) with beta last, or (B,Q,N) without a sentinel.
+    """
+    tensors = autocast(query, keys, values, weight, sentinel, sentinel_key, mask)
+    _checks.check_adaptive_attention(*tensors)
+    with torch.autocast(query.device.type, enabled=False):
+        context, alpha = _reference.adaptive_attention(*tensors)
+    return context, alpha
 
 
 def _transformed(tensors: Sequence[Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""The ops as `nn.Module`s. `gridlstm.functional` documents the shapes."""
+"""The Grid LSTM and the attention Grid LSTM, on grids (B,R,S,C)."""
 
 import math
 from collections.abc import Sequence

@@ -1,0 +1,13 @@
+"""The ops as `nn.Module`s. `gridlstm.functional` documents the shapes."""
+
+from gridlstm.modules.grids import AttentionGridLSTM, BiGridLSTM, GridLSTM
+from gridlstm.modules.sentinel import AdaptiveAttention, SentinelAttentionCell, SentinelLSTM
+
+__all__ = [
+    "AdaptiveAttention",
+    "AttentionGridLSTM",
+    "BiGridLSTM",
+    "GridLSTM",
+    "SentinelAttentionCell",
+    "SentinelLSTM",
+]

@@ -1,0 +1,268 @@
+"""The layers of "Knowing When to Look: Adaptive Attention via A Visual Sentinel for Image
+Captioning", whose equation numbers are used here."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gridlstm import _checks, functional
+from gridlstm._dispatch import CHOICES
+from gridlstm.functional import State
+from gridlstm.modules.grids import Device
+
+
+class SentinelLSTM(nn.Module):
+    """An LSTM with a fifth gate, which makes the sentinel s (equations 4, 9 and 10).
+
+    With `sentinel=False` it is a plain LSTM, and s is None.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        sentinel: bool = True,
+        bias: bool = True,
+        backend: str = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _checks.check_size("input_size", input_size)
+        _checks.check_size("hidden_size", hidden_size)
+        _checks.check_choice("backend", backend, CHOICES)
+        self.input_size, self.hidden_size = input_size, hidden_size
+        self.sentinel, self.backend = sentinel, backend
+
+        def parameter(*columns: int) -> nn.Parameter:
+            shape = ((5 if sentinel else 4) * hidden_size, *columns)
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        self.weight_ih, self.weight_hh = parameter(input_size), parameter(hidden_size)
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", parameter() if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Uniform within 1/sqrt(hidden_size), as in nn.LSTM."""
+        bound = 1 / math.sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(
+        self,
+        x: Tensor,
+        state: State | None = None,
+        *,
+        lengths: Tensor | Sequence[int] | None = None,
+    ) -> tuple[Tensor, Tensor | None, State]:
+        """x (B,T,input_size) to h and s, each (B,T,hidden_size), and the last (h, c)."""
+        tensors = (x, self.weight_ih, self.weight_hh, self.bias)
+        if self.sentinel:
+            return functional.sentinel_lstm(
+                *tensors, state=state, lengths=lengths, backend=self.backend
+            )
+        h, state = functional.lstm(*tensors, state=state, lengths=lengths, backend=self.backend)
+        return h, None, state
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.input_size}, {self.hidden_size}, sentinel={self.sentinel}, "
+            f"bias={self.bias is not None}, backend={self.backend!r}"
+        )
+
+
+class AdaptiveAttention(nn.Module):
+    """Attention over an image's regions and the sentinel (equations 6-8, 11 and 12).
+
+    `key`, `query` and `sentinel_key` are W_v, W_g and W_s, and `weight` is w_h. `attention_size` is
+    their width, and `hidden_size` by default. With `sentinel=False` it is plain spatial attention.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        attention_size: int | None = None,
+        *,
+        sentinel: bool = True,
+        backend: str = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        width = hidden_size if attention_size is None else attention_size
+        _checks.check_size("hidden_size", hidden_size)
+        _checks.check_size("attention_size", width)
+        _checks.check_choice("backend", backend, CHOICES)
+        self.hidden_size, self.attention_size, self.backend = hidden_size, width, backend
+
+        def projection() -> nn.Linear:
+            return nn.Linear(hidden_size, width, bias=False, device=device, dtype=dtype)
+
+        self.key, self.query = projection(), projection()
+        self.sentinel_key = projection() if sentinel else None
+        self.weight = nn.Parameter(torch.empty(width, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Every weight is uniform within 1/sqrt(fan-in), as in nn.Linear."""
+        for weight in self.parameters():
+            bound = 1 / math.sqrt(weight.shape[-1])
+            nn.init.uniform_(weight, -bound, bound)
+
+    def project(self, values: Tensor) -> Tensor:
+        """The keys of `values` (B,N,hidden_size). A decoder computes them once an image."""
+        _checks.check_lead("values", values, "B,N,H", (None, None, self.hidden_size))
+        return self.key(values)
+
+    def forward(
+        self,
+        h: Tensor,
+        values: Tensor,
+        s: Tensor | None = None,
+        *,
+        keys: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """h and s are (B,...,hidden_size), with any number of words or beams for each image.
+
+        Returns the context, shaped like h, and alpha (B,...,N+1), or (B,...,N) without a sentinel.
+        """
+        _checks.check_rows("h", h, "H", self.hidden_size)
+        _checks.check_lead("values", values, "B,N,H", (h.shape[0], None, self.hidden_size))
+        queries = (h.shape[0], math.prod(h.shape[1:-1]), self.hidden_size)
+        sentinel = sentinel_key = None
+        if self.sentinel_key is not None:
+            if s is None:
+                raise ValueError("s is missing. For attention without it, pass sentinel=False")
+            _checks.check_tensor("s", s)
+            if s.shape != h.shape:
+                raise ValueError(f"s must have h's shape, {tuple(h.shape)}; got {tuple(s.shape)}")
+            sentinel = s.reshape(queries)
+            sentinel_key = self.sentinel_key(sentinel)
+        elif s is not None:
+            raise ValueError("s must be None, since this module was made with sentinel=False")
+        if keys is None:
+            # A NaN in a masked region would reach the gradient of W_v, as 0 * NaN.
+            _checks.check_optional("mask", mask, "B,N", values.shape[:2], "values", values)
+            keys = self.project(values if mask is None else values.where(mask[..., None], 0))
+        context, alpha = functional.adaptive_attention(
+            self.query(h.reshape(queries)),
+            keys,
+            values,
+            self.weight,
+            sentinel=sentinel,
+            sentinel_key=sentinel_key,
+            mask=mask,
+            backend=self.backend,
+        )
+        return context.view(h.shape), alpha.view(*h.shape[:-1], alpha.shape[2])
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, {self.attention_size}, backend={self.backend!r}"
+
+
+class SentinelAttentionCell(nn.Module):
+    """A SentinelLSTM, then AdaptiveAttention, as a decoder uses them.
+
+    `h_transform` and `s_transform` are modules that h and s pass through between the two. The K
+    captions or beams of an image share its `values` (B,N,hidden_size) and `keys`, with no copy.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        attention_size: int | None = None,
+        *,
+        sentinel: bool = True,
+        h_transform: nn.Module | None = None,
+        s_transform: nn.Module | None = None,
+        backend: str = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if s_transform is not None and not sentinel:
+            raise ValueError("s_transform needs sentinel=True")
+        self.lstm = SentinelLSTM(
+            input_size, hidden_size, sentinel=sentinel, backend=backend, device=device, dtype=dtype
+        )
+        self.attention = AdaptiveAttention(
+            hidden_size,
+            attention_size,
+            sentinel=sentinel,
+            backend=backend,
+            device=device,
+            dtype=dtype,
+        )
+        self.h_transform = nn.Identity() if h_transform is None else h_transform
+        self.s_transform = nn.Identity() if s_transform is None else s_transform
+
+    @property
+    def backend(self) -> str:
+        return self.lstm.backend
+
+    @backend.setter
+    def backend(self, name: str) -> None:
+        self.lstm.backend = self.attention.backend = name
+
+    def reset_parameters(self) -> None:
+        """Leaves the transforms as they are."""
+        self.lstm.reset_parameters()
+        self.attention.reset_parameters()
+
+    def project(self, values: Tensor) -> Tensor:
+        """The `keys` of these values, which every step can reuse."""
+        return self.attention.project(values)
+
+    def forward(
+        self,
+        x: Tensor,
+        values: Tensor,
+        state: State | None = None,
+        *,
+        keys: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, State]:
+        """One step, for x (B,C) or (B,K,C). It is `sequence` without the dimension T."""
+        _checks.check_rows("x", x, "C", self.lstm.input_size, ("B", "B,K"))
+        out, alpha, state = self.sequence(x.unsqueeze(-2), values, state, keys=keys, mask=mask)
+        return out.squeeze(-2), alpha.squeeze(-2), state
+
+    def sequence(
+        self,
+        x: Tensor,
+        values: Tensor,
+        state: State | None = None,
+        *,
+        keys: Tensor | None = None,
+        mask: Tensor | None = None,
+        lengths: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, State]:
+        """All steps, for x (B,T,C) or (B,K,T,C). Returns context + h, alpha and the last state.
+
+        h and c of a state are each (B,H) or (B,K,H), and `lengths` is (B) or (B,K). Past its
+        length, a caption's results are zeros.
+        """
+        _checks.check_rows("x", x, "C", self.lstm.input_size, ("B,T", "B,K,T"))
+        captions, letters = x.shape[:-2], "B" if x.dim() == 3 else "B,K"
+        if state is not None:
+            _checks.check_state(state, f"{letters},H", (*captions, self.lstm.hidden_size))
+            state = (state[0].flatten(0, -2), state[1].flatten(0, -2))
+        if lengths is not None:
+            lengths = _checks.as_lengths(lengths, letters, captions, x.shape[-2], x.device)
+        h, s, last = self.lstm(
+            x.flatten(0, -3), state, lengths=None if lengths is None else lengths.flatten()
+        )
+        h = self.h_transform(h.unflatten(0, captions))
+        s = None if s is None else self.s_transform(s.unflatten(0, captions))
+        context, alpha = self.attention(h, values, s, keys=keys, mask=mask)
+        out = context + h
+        if lengths is not None:
+            live = (torch.arange(x.shape[-2], device=x.device) < lengths[..., None])[..., None]
+            out, alpha = out.where(live, 0), alpha.where(live, 0)
+        return out, alpha, (last[0].unflatten(0, captions), last[1].unflatten(0, captions))
