@@ -1,24 +1,38 @@
-"""Turns images into grids of features, with a frozen timm model."""
+"""Turns images into grids of features, and records how."""
 
 import dataclasses
-import difflib
-import math
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.grid_network import PIXEL_GRID, PIXEL_PATCH, PIXELS, TOP, GridNetwork
 from gridlstm.captioning.images import Preprocessing
 
-DEFAULT_BACKBONE = "resnet50.a1_in1k"
+__all__ = [
+    "DEFAULT_BACKBONE",
+    "PAPER_BACKBONES",
+    "PIXELS",
+    "PIXEL_GRID",
+    "PIXEL_PATCH",
+    "Backbone",
+    "BackboneOptions",
+    "BackboneSpec",
+]
 
-# A backbone without weights, so without a download: each cell holds a patch of pixels.
-PIXELS = "pixels"
-PIXEL_PATCH, PIXEL_GRID = 12, 4
+DEFAULT_BACKBONE = "resnet50.a1_in1k"
+PAPER_BACKBONES: dict[str, tuple[str, int | str | None]] = {
+    "vgg16-pool5": ("vgg16.tv_in1k", 5),  # 7x7x512
+    "vgg16-fc7": ("vgg16.tv_in1k", TOP),  # 1x1x4096
+    "resnet152-res4": ("resnet152.tv_in1k", 3),  # 14x14x1024
+    "resnet152-res5": ("resnet152.tv_in1k", 4),  # 7x7x2048
+}
+_LAST_STAGES = {"vgg16": 5, "resnet152": 4}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,70 +41,120 @@ class BackboneSpec:
 
     name: str
     preprocessing: Preprocessing
+    stage: int | str | None = None  # an index of timm's, "top", or None for the last grid
+    weights_sha256: str | None = None  # of a user's own file, where timm's weights were not used
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "BackboneSpec":
         fields = stored["preprocessing"].items()
         frozen: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields}
-        return cls(str(stored["name"]), Preprocessing(**frozen))
-
-
-class _Patches(torch.nn.Module):
-    def forward_features(self, images: Tensor) -> Tensor:
-        return F.pixel_unshuffle(images, PIXEL_PATCH)
-
-
-def _load_timm(name: str) -> Any:
-    import timm
-
-    if ":" not in name and not timm.is_model(name):
-        near = difflib.get_close_matches(name, timm.list_models(pretrained=True), 3)
-        raise UserError(
-            f"timm has no model {name!r}" + (f". Try {', '.join(near)}" if near else "")
+        stage = stored.get("stage")
+        if not (stage in (None, TOP) or type(stage) is int):
+            raise ValueError(f"there is no stage {stage!r}")
+        return cls(
+            str(stored["name"]), Preprocessing(**frozen), stage, stored.get("weights_sha256")
         )
-    try:
-        return timm.create_model(name, pretrained=True)
-    except Exception as error:  # the hub's client raises many kinds, with no common base
-        raise UserError(f"cannot load the weights of the backbone {name!r}: {error}") from error
+
+    @property
+    def paper_name(self) -> str | None:
+        """The key in PAPER_BACKBONES with this architecture and stage, if there is one."""
+        architecture = self.name.partition(".")[0]
+        stage = _LAST_STAGES.get(architecture) if self.stage is None else self.stage
+        for key, (name, its_stage) in PAPER_BACKBONES.items():
+            if (name.partition(".")[0], its_stage) == (architecture, stage):
+                return key
+        return None
+
+    def __str__(self) -> str:
+        stage = "" if self.stage is None else f", stage {self.stage}"
+        weights = f", weights {self.weights_sha256[:8]}" if self.weights_sha256 else ""
+        return self.name + stage + weights
 
 
-def _whole_image_preprocessing(model: Any) -> Preprocessing:
-    """The model's size and statistics, without its crop: a caption may name what is at an edge."""
-    if isinstance(model, _Patches):
-        size = (PIXEL_PATCH * PIXEL_GRID,) * 2
-        return Preprocessing(size, size, "bilinear", (0.5,) * 3, (0.5,) * 3)
-    config = model.pretrained_cfg
-    size, mean, std = tuple(config["input_size"][1:]), tuple(config["mean"]), tuple(config["std"])
-    return Preprocessing(size, size, config["interpolation"], mean, std)
+@dataclasses.dataclass(frozen=True)
+class BackboneOptions:
+    """How to depart from a named model's last grid, weights and input size."""
+
+    stage: int | str | None = None
+    weights: Path | None = None
+    size: int | None = None  # the side of the input
+    resize: int | None = None  # the side before the crop; by default nothing is cropped
 
 
 class Backbone:
-    def __init__(self, spec: BackboneSpec | str, device: torch.device) -> None:
-        """`spec` is a stored one, or the name of a model."""
-        name = spec if isinstance(spec, str) else spec.name
-        model = _Patches() if name == PIXELS else _load_timm(name)
-        self.spec = (
-            BackboneSpec(name, _whole_image_preprocessing(model)) if isinstance(spec, str) else spec
-        )
-        self._model, self._device = model.eval().to(device), device
+    """`module` is the network: differentiable, from `batch`'s images to features (B,R,S,C)."""
+
+    def __init__(
+        self,
+        spec: BackboneSpec | str,
+        device: torch.device,
+        *,
+        state: Mapping[str, Tensor] | None = None,
+        options: BackboneOptions | None = None,
+    ) -> None:
+        """`spec` is a stored one, or the name of a model, which `options` apply to.
+
+        `state` is a state_dict of `module` to use with a stored spec, in place of a download.
+        """
+        if isinstance(spec, str):
+            self.module, self.spec = _choose(spec, options or BackboneOptions())
+        else:
+            self.module, self.spec = _restore(spec, state), spec
+        self.module.eval().to(device)
+        self._device = device
+
+    def batch(self, images: Sequence[np.ndarray]) -> Tensor:
+        """Preprocessed images as (B,3,height,width) on the device."""
+        return torch.from_numpy(np.stack(images)).to(self._device).permute(0, 3, 1, 2)
 
     @torch.no_grad()
     def __call__(self, images: Sequence[np.ndarray]) -> Tensor:
         """Preprocessed images to features (B,R,S,C), rounded to float16 as in the cache."""
-        batch = torch.from_numpy(np.stack(images)).to(self._device).permute(0, 3, 1, 2)
-        features = self._as_grid(self._model.forward_features(batch)).half().contiguous()
+        features = self.module(self.batch(images)).half().contiguous()
         if not features.isfinite().all():
             raise UserError(f"the features of {self.spec.name!r} do not fit in half precision")
         return features
 
-    def _as_grid(self, features: Tensor) -> Tensor:
-        if features.dim() == 4:
-            channels = getattr(self._model, "num_features", features.shape[1])
-            last = getattr(self._model, "output_fmt", "") == "NHWC" or features.shape[1] != channels
-            return (
-                features if last and features.shape[3] == channels else features.permute(0, 2, 3, 1)
+    def feature_shape(self) -> tuple[int, ...]:
+        """(R,S,C), found by trying a blank image."""
+        crop = self.spec.preprocessing.crop
+        try:
+            return tuple(self([np.zeros((*crop, 3), np.float32)]).shape[1:])
+        except (RuntimeError, AssertionError) as error:  # timm asserts its input sizes
+            raise UserError(
+                f"{self.spec} cannot take images of {crop[0]}x{crop[1]}: {error}"
+            ) from error
+
+
+def _choose(name: str, options: BackboneOptions) -> tuple[GridNetwork, BackboneSpec]:
+    stage = options.stage
+    if name in PAPER_BACKBONES:
+        if stage is not None:
+            raise UserError(
+                f"{name} names a stage already. Use --stage with {PAPER_BACKBONES[name][0]}"
             )
-        if features.dim() == 3:  # a transformer's tokens, after its class and register tokens
-            side = math.isqrt(features.shape[1] - getattr(self._model, "num_prefix_tokens", 0))
-            return features[:, -side * side :].unflatten(1, (side, side))
-        raise UserError(f"the backbone {self.spec.name!r} gives no grid of features")
+        name, stage = PAPER_BACKBONES[name]
+    network = GridNetwork(name, stage, options.size, options.weights or True)
+    config = network.model.pretrained_cfg
+    crop = (options.size,) * 2 if options.size else tuple(config["input_size"][1:])
+    # Not the model's own crop: a caption may name what is at an edge.
+    resize = (options.resize,) * 2 if options.resize else crop
+    if resize[0] < max(crop):
+        raise UserError(f"--resize must be at least the input's size, {max(crop)}; got {resize[0]}")
+    interpolation = config["interpolation"].replace("random", "bicubic")
+    steps = Preprocessing(resize, crop, interpolation, tuple(config["mean"]), tuple(config["std"]))
+    digest = hashlib.sha256(options.weights.read_bytes()).hexdigest() if options.weights else None
+    return network, BackboneSpec(name, steps, stage, digest)
+
+
+def _restore(spec: BackboneSpec, state: Mapping[str, Tensor] | None) -> GridNetwork:
+    if state is None and spec.weights_sha256:
+        raise UserError(f"the backbone {spec.name} had weights from a file, and they are missing")
+    network = GridNetwork(spec.name, spec.stage, spec.preprocessing.crop[1], state is None)
+    if state is not None:
+        try:
+            network.load_state_dict(state)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:300]
+            raise UserError(f"the stored weights do not fit {spec}: {cause}") from error
+    return network

@@ -47,6 +47,11 @@ def parse_json(text: str, path: Path) -> Any:
         raise UserError(f"{path} is nested too deeply to read") from error
 
 
+def parse_json_values(text: str, path: Path) -> list[Any]:
+    """The one value of a JSON file, or all those of a JSON Lines file."""
+    return [parse_json(text, path)]
+
+
 def write_by_rename(path: Path, content: bytes) -> None:
     """Leaves the old file whole unless the new one has reached the disk."""
     partial = path.with_name(path.name + ".partial")

@@ -2,48 +2,103 @@
 
 import collections
 import functools
+import itertools
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
 from gridlstm.captioning.errors import UserError
+from gridlstm.models.config.text import TextConfig
 from gridlstm.models.tokens import RESERVED_WORDS, UNKNOWN
 
+BIGRID_RULES = TextConfig()
+SCORING_RULES = TextConfig(split_unspaced=True)
 
-@functools.cache
-def _is_kept(character: str) -> bool:
+_UNSPACED = (
+    "\u0e00-\u109f"  # Thai, Lao, Tibetan, Myanmar
+    "\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf"  # Khmer, the Tai scripts
+    "\u3005-\u3007\u3040-\u312f\u31f0-\u31ff\uff66-\uff9f"  # kana, Bopomofo
+    "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Han
+    "\ua000-\ua4cf"  # Yi
+)
+_MARKS = "".join(
+    character
+    for character in map(chr, (*range(0x0E00, 0x1AB0), 0x3099, 0x309A, *range(0xFE00, 0xFE10)))
+    if unicodedata.category(character)[0] == "M"
+)
+_CHARACTER = re.compile(f"[{_UNSPACED}][{_MARKS}]*")  # a vowel or tone mark stays on its letter
+_SPACE_BETWEEN_CHARACTERS = re.compile(f"(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])")
+_SPACE_BEFORE_STOP = re.compile(r" (?=[.,;:!?\u3001\u3002])")
+_PUNCTUATION = {"remove": "", "space": " ", "keep": " {} "}
+
+
+def separate_characters(text: str) -> str:
+    """Puts spaces around each character of the scripts that are written without them."""
+    return text if text.isascii() else _CHARACTER.sub(r" \g<0> ", text)
+
+
+def _replacement(character: str, punctuation: str) -> str:
+    kind = unicodedata.category(character)[0]
     # Letters, numbers and marks: many scripts write their vowels as marks.
-    return character.isspace() or unicodedata.category(character)[0] in "LNM"
+    if character.isspace() or kind in "LNM":
+        return character
+    return "" if kind == "C" else _PUNCTUATION[punctuation].format(character)
 
 
-def tokenize(caption: str) -> list[str]:
-    """The BiGrid paper's rule: lower case, with all but letters and numbers thrown away."""
-    return "".join(filter(_is_kept, unicodedata.normalize("NFC", caption).lower())).split()
+@functools.lru_cache(maxsize=1 << 16)
+def _words(chunk: str, lower_case: bool, punctuation: str, split_unspaced: bool) -> tuple[str, ...]:
+    """The words of what stands between two spaces. Few chunks make up most of any text."""
+    chunk = unicodedata.normalize("NFC", chunk)
+    chunk = "".join(_replacement(c, punctuation) for c in (chunk.lower() if lower_case else chunk))
+    return tuple((separate_characters(chunk) if split_unspaced else chunk).split())
+
+
+def tokenize(caption: str, rules: TextConfig = BIGRID_RULES) -> list[str]:
+    """By default the BiGrid paper's rule: lower case, with only letters and numbers kept."""
+    how = rules.lower_case, rules.punctuation, rules.split_unspaced
+    return [word for chunk in caption.split() for word in _words(chunk, *how)]
 
 
 class Vocabulary:
     """`words[id]` is a word. The reserved words come first, and no caption can spell one."""
 
-    def __init__(self, words: Sequence[str]) -> None:
+    def __init__(self, words: Sequence[str], rules: TextConfig = BIGRID_RULES) -> None:
         if tuple(words[: len(RESERVED_WORDS)]) != RESERVED_WORDS:
             raise ValueError(f"a vocabulary must begin with {RESERVED_WORDS}")
-        self.words = list(words)
+        if not all(isinstance(word, str) for word in words):
+            raise ValueError("a vocabulary must hold only text")
+        self.words, self.rules = list(words), rules
         self._ids = {word: at for at, word in enumerate(words)}
 
     @classmethod
-    def build(cls, captions: Iterable[str], min_count: int) -> "Vocabulary":
-        counts = collections.Counter(word for caption in captions for word in tokenize(caption))
-        words = sorted((w for w in counts if counts[w] >= min_count), key=lambda w: (-counts[w], w))
+    def build(
+        cls,
+        captions: Iterable[str],
+        min_count: int | None = None,
+        *,
+        rules: TextConfig = BIGRID_RULES,
+    ) -> "Vocabulary":
+        """The most common word first. `min_count` defaults to that of the rules."""
+        least = rules.min_count if min_count is None else min_count
+        chunks = collections.Counter(itertools.chain.from_iterable(map(str.split, captions)))
+        counts: collections.Counter[str] = collections.Counter()
+        for chunk, count in chunks.items():
+            for word in tokenize(chunk, rules):
+                counts[word] += count
+        words = sorted((w for w in counts if counts[w] >= least), key=lambda w: (-counts[w], w))
         if not words:
             raise UserError(
-                f"no word occurs {min_count} times in the training captions. Try --set min_count=1"
+                f"no word occurs {least} times in the training captions. Try --set min_count=1"
             )
-        return cls([*RESERVED_WORDS, *words])
+        return cls([*RESERVED_WORDS, *words[: rules.max_vocabulary or None]], rules)
 
     def __len__(self) -> int:
         return len(self.words)
 
     def encode(self, caption: str) -> list[int]:
-        return [self._ids.get(word, UNKNOWN) for word in tokenize(caption)]
+        return [self._ids.get(word, UNKNOWN) for word in tokenize(caption, self.rules)]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return " ".join(self.words[at] for at in ids)
+        """Text that encodes to the same ids."""
+        text = _SPACE_BEFORE_STOP.sub("", " ".join(self.words[at] for at in ids))
+        return _SPACE_BETWEEN_CHARACTERS.sub("", text) if self.rules.split_unspaced else text
