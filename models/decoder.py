@@ -16,18 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-State = tuple[Tensor, Tensor]  # h and c
-
-
-def _step(gates: Tensor, state: State | None = None, recurrent: nn.Linear | None = None) -> State:
-    """One LSTM step. `gates` holds all but the recurrent term; without a state, that is zero."""
-    if state is not None and recurrent is not None:
-        gates = torch.addmm(gates, state[0], recurrent.weight.t())
-    i, f, g, o = gates.chunk(4, -1)
-    c = i.sigmoid() * g.contiguous().tanh()
-    if state is not None:
-        c = torch.addcmul(c, f.sigmoid(), state[1])
-    return o.sigmoid() * c.tanh(), c
+from gridlstm.models.layers import State as State
+from gridlstm.models.layers import lstm_step
 
 
 class Prefix(NamedTuple):
@@ -81,11 +71,11 @@ class BidirectionalDecoder(nn.Module):
             contexts.append(attend(outputs[-1][:count] if outputs else None))
             forward_gates, backward_gates = self.upper_context(contexts[-1]).chunk(2, -1)
             shared = self.upper_input(self.dropout(below))
-            h, c = _step(
+            h, c = lstm_step(
                 shared + forward_gates.index_select(0, captions), state, self.upper_forward
             )
             ending, continuing = h.split([count, len(h) - count])
-            outputs.append(ending + _step(shared[:count] + backward_gates)[0])
+            outputs.append(ending + lstm_step(shared[:count] + backward_gates)[0])
             state = (continuing, c[count:])
         return torch.cat(outputs), torch.cat(contexts)
 
@@ -98,7 +88,7 @@ class BidirectionalDecoder(nn.Module):
         for gates in forward_gates:
             if state is not None:
                 state = (state[0][: len(gates)], state[1][: len(gates)])
-            state = _step(gates, state, self.lower_forward)
+            state = lstm_step(gates, state, self.lower_forward)
             forward.append(state[0])
 
         outputs, state = [], None
@@ -106,7 +96,7 @@ class BidirectionalDecoder(nn.Module):
             if state is not None:  # the prefixes that end at t join, with a zero state
                 padding = (0, 0, counts[t], 0)
                 state = (F.pad(state[0], padding), F.pad(state[1], padding))
-            state = _step(
+            state = lstm_step(
                 backward_gates[t].index_select(0, reaching[t]), state, self.lower_backward
             )
             outputs.append(state[0] + forward[t].index_select(0, reaching[t]))
@@ -119,7 +109,7 @@ class BidirectionalDecoder(nn.Module):
         forward_gates, backward_gates = self._lower_gates(inputs)
         upper_forward, upper_backward = self.upper_context(context).chunk(2, -1)
         state = None if prefix is None else (prefix.lower_forward[:, -1], prefix.lower_cell)
-        h, c = _step(forward_gates, state, self.lower_forward)
+        h, c = lstm_step(forward_gates, state, self.lower_forward)
         longer = Prefix(backward_gates[:, None], h[:, None], c, upper_forward[:, None])
         if prefix is not None:
             longer = Prefix(
@@ -132,13 +122,13 @@ class BidirectionalDecoder(nn.Module):
         # The new word changes the lower layer's output at every position, and so all above it.
         backward, state = [], None
         for gates in reversed(longer.lower_gates.unbind(1)):
-            state = _step(gates, state, self.lower_backward)
+            state = lstm_step(gates, state, self.lower_backward)
             backward.append(state[0])
         shared = self.upper_input(
             self.dropout(torch.stack(backward[::-1], 1) + longer.lower_forward)
         )
         first, *later = (shared + longer.upper_gates).unbind(1)
-        state = _step(first)
+        state = lstm_step(first)
         for gates in later:
-            state = _step(gates, state, self.upper_forward)
-        return state[0] + _step(shared[:, -1] + upper_backward)[0], longer
+            state = lstm_step(gates, state, self.upper_forward)
+        return state[0] + lstm_step(shared[:, -1] + upper_backward)[0], longer

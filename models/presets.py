@@ -1,26 +1,142 @@
-"""The models that can be trained by name. Each lists only where it departs from the paper."""
+"""The models that can be trained by name."""
 
-from gridlstm.models.config import BiGridConfig, DecodingConfig, Recipe, TrainingConfig
+from dataclasses import replace
+from typing import NamedTuple
 
-PRESETS = {
-    "bigrid": Recipe(
-        model=BiGridConfig(
-            dropout=0.3,
-            feature_norm=True,
-            outer_tanh=False,
-            readout="edges",
-            context_norm=True,
-            soft_context=True,
-            context_to_output=True,
-        ),
+from gridlstm.models.config import (
+    AdaptiveConfig,
+    BiGridConfig,
+    DecodingConfig,
+    LSTMConfig,
+    ModelConfig,
+    Recipe,
+    TextConfig,
+    TrainingConfig,
+)
+
+
+class PaperFeatures(NamedTuple):
+    backbone: str  # as `prepare --backbone` names it
+    shape: tuple[int, int, int]  # (R,S,C)
+
+
+class PresetNote(NamedTuple):
+    description: str
+    features: PaperFeatures | None  # what its paper trained it on; None if it is in no paper
+
+
+_VGG_POOL = PaperFeatures("vgg16-pool5", (7, 7, 512))
+_VGG_TOP = PaperFeatures("vgg16-fc7", (1, 1, 4096))
+_RESNET_THIRD = PaperFeatures("resnet152-res4", (14, 14, 1024))
+_RESNET_LAST = PaperFeatures("resnet152-res5", (7, 7, 2048))
+
+_TEXT = TextConfig(split_unspaced=True)
+_VGG = BiGridConfig(word_detector=True)
+_RESNET = replace(_VGG, input_size=512, grid_hidden_size=256, decoder_size=512)
+
+_BIGRID = Recipe(
+    model=BiGridConfig(
+        dropout=0.3,
+        feature_norm=True,
+        outer_tanh=False,
+        readout="edges",
+        context_norm=True,
+        soft_context=True,
+        context_to_output=True,
+    ),
+    text=_TEXT,
+    training=TrainingConfig(
+        epochs=4,
+        optimizer="adam",
+        learning_rate=2e-3,
+        schedule="cosine",
+        warmup_steps=50,
+        clip_norm=1.0,
+    ),
+    decoding=DecodingConfig(beam=3),
+)
+
+
+def _table_1(model: ModelConfig) -> Recipe:
+    """The BiGrid paper's recipe, which the defaults follow but for its early stopping."""
+    return Recipe(model, _TEXT, TrainingConfig(patience=5))
+
+
+def _adaptive(*, sentinel: bool) -> Recipe:
+    return Recipe(
+        model=AdaptiveConfig(sentinel=sentinel, feature_norm=True),
+        text=replace(_TEXT, max_caption_words=18),
         training=TrainingConfig(
-            epochs=4,
+            epochs=50,
+            batch_images=16,  # 80 captions, at five an image
             optimizer="adam",
-            learning_rate=2e-3,
-            schedule="cosine",
-            warmup_steps=50,
-            clip_norm=1.0,
+            learning_rate=5e-4,
+            adam_beta1=0.8,
+            clip_value=0.1,
+            patience=6,
+            finetune_from_epoch=21,
         ),
         decoding=DecodingConfig(beam=3),
+    )
+
+
+_PRESETS = {
+    "bigrid": (_BIGRID, "The BiGrid captioner, changed to learn in a few epochs", None),
+    "adaptive": (
+        _adaptive(sentinel=True),
+        "An LSTM with attention and a visual sentinel, which decides when to look",
+        _RESNET_LAST,
+    ),
+    "spatial": (
+        _adaptive(sentinel=False),
+        "An LSTM with attention: adaptive without its sentinel",
+        _RESNET_LAST,
+    ),
+    "concepts-lstm": (
+        _table_1(LSTMConfig(word_detector=True)),
+        "One LSTM layer on the word detector's probabilities",
+        _VGG_POOL,
+    ),
+    "cnn-lstm": (_table_1(LSTMConfig()), "One LSTM layer on the pooled CNN feature", _VGG_TOP),
+    "cnn-lstm2": (
+        _table_1(LSTMConfig(word_detector=True, layers=2)),
+        "Two LSTM layers: the first reads the word detector, the second the CNN feature",
+        _VGG_TOP,
+    ),
+    "gr-lstm2-soft": (
+        _table_1(
+            replace(
+                _VGG, directions=1, bidirectional=False, attention_grid=False, soft_context=True
+            )
+        ),
+        "A Grid LSTM from one corner, two LSTM layers and soft attention",
+        _VGG_POOL,
+    ),
+    "gr-lstm2-sp": (
+        _table_1(replace(_VGG, directions=1, bidirectional=False)),
+        "A Grid LSTM from one corner, two LSTM layers and the attention grid",
+        _VGG_POOL,
+    ),
+    "bigr-lstm2-sp": (
+        _table_1(replace(_VGG, bidirectional=False)),
+        "A BiGrid, two LSTM layers and the attention grid",
+        _VGG_POOL,
+    ),
+    "bigr-bilstm2-sp": (
+        _table_1(_VGG),
+        "A BiGrid, two bidirectional LSTM layers and the attention grid",
+        _VGG_POOL,
+    ),
+    "bigr-bilstm2-sp-resnet": (
+        _table_1(_RESNET),
+        "bigr-bilstm2-sp at twice the width, for ResNet features",
+        _RESNET_THIRD,
+    ),
+    "bigr-bilstm2-sp-rg-resnet": (
+        _table_1(replace(_RESNET, region_texts=True)),
+        "The BiGrid paper's full model: bigr-bilstm2-sp-resnet with region texts",
+        _RESNET_THIRD,
     ),
 }
+PRESETS = {name: recipe for name, (recipe, _, _) in _PRESETS.items()}
+PRESET_NOTES = {name: PresetNote(line, features) for name, (_, line, features) in _PRESETS.items()}

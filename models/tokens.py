@@ -1,13 +1,29 @@
 """The reserved words, and captions laid out for training."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 START, END, UNKNOWN = 0, 1, 2
 RESERVED_WORDS = ("<start>", "<end>", "<unknown>")
+
+
+def moved(device: torch.device | str, *tensors: Tensor) -> list[Tensor]:
+    """The host need not wait for a copy, unless the copy is its own to read."""
+    non_blocking = torch.device(device).type == "cuda"
+    return [tensor.to(device, non_blocking=non_blocking) for tensor in tensors]
+
+
+class PaddedCaptions(NamedTuple):
+    """K captions an image, of T positions each, for models that never copy an image's features."""
+
+    inputs: Tensor  # (B,K,T)
+    lengths: Tensor  # (B,K); 0 where an image has fewer captions
+    places: Tensor  # where each packed position lies among the B*K*T
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +39,7 @@ class PackedCaptions:
     targets: Tensor  # (sum(counts),): the words, then END
     counts: tuple[int, ...]
     order: tuple[int, ...]  # where each caption stood in the lists that `pack` was given
+    owners: tuple[int, ...] = ()  # `images` on the host
 
     @classmethod
     def pack(
@@ -38,8 +55,28 @@ class PackedCaptions:
             [row[t : t + 2] for row in rows if len(row) > t + 1] for t in range(len(rows[0]) - 1)
         ]
         inputs, targets = torch.tensor([pair for step in steps for pair in step], device=device).t()
-        images = torch.tensor([flat[at][0] for at in order], device=device)
-        return cls(images, inputs, targets, tuple(map(len, steps)), tuple(order))
+        owners = tuple(flat[at][0] for at in order)
+        images = torch.tensor(owners, device=device)
+        return cls(images, inputs, targets, tuple(map(len, steps)), tuple(order), owners)
+
+    def to(self, device: torch.device | str) -> "PackedCaptions":
+        images, inputs, targets = moved(device, self.images, self.inputs, self.targets)
+        return dataclasses.replace(self, images=images, inputs=inputs, targets=targets)
+
+    def padded(self, images: int) -> PaddedCaptions:
+        """The inputs by image, for a batch of so many."""
+        owners = self.owners or self.images.tolist()
+        taken, slots = collections.Counter[int](), []
+        for owner in owners:
+            slots.append(taken[owner])
+            taken[owner] += 1
+        K, T = max(taken.values()), len(self.counts)
+        rows = torch.tensor(owners) * K + torch.tensor(slots)
+        places = torch.cat([rows[:count] * T + t for t, count in enumerate(self.counts)])
+        lengths = torch.bincount(places // T, minlength=images * K).view(images, K)
+        places, lengths = moved(self.inputs.device, places, lengths)
+        inputs = self.inputs.new_full((images * K * T,), END).index_copy_(0, places, self.inputs)
+        return PaddedCaptions(inputs.view(images, K, T), lengths, places)
 
     def unpack(self, values: Tensor) -> list[Tensor]:
         """Values for each position, as one tensor a caption, in the order that `pack` was given."""

@@ -7,18 +7,34 @@ came after it, so a new field's default must keep the behaviour that there was w
 import dataclasses
 
 from gridlstm.models.config.decoding import DecodingConfig
-from gridlstm.models.config.networks import BiGridConfig
+from gridlstm.models.config.networks import (
+    MODEL_KINDS,
+    AdaptiveConfig,
+    BiGridConfig,
+    LSTMConfig,
+    ModelConfig,
+)
 from gridlstm.models.config.text import TextConfig
 from gridlstm.models.config.training import TrainingConfig
 
-__all__ = ["BiGridConfig", "DecodingConfig", "Recipe", "TextConfig", "TrainingConfig"]
+__all__ = [
+    "MODEL_KINDS",
+    "AdaptiveConfig",
+    "BiGridConfig",
+    "DecodingConfig",
+    "LSTMConfig",
+    "ModelConfig",
+    "Recipe",
+    "TextConfig",
+    "TrainingConfig",
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """A model with the rules for its text, training and decoding. No field's name repeats."""
 
-    model: BiGridConfig = dataclasses.field(default_factory=BiGridConfig)
+    model: ModelConfig = dataclasses.field(default_factory=BiGridConfig)
     text: TextConfig = dataclasses.field(default_factory=TextConfig)
     training: TrainingConfig = dataclasses.field(default_factory=TrainingConfig)
     decoding: DecodingConfig = dataclasses.field(default_factory=DecodingConfig)

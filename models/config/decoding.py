@@ -10,7 +10,10 @@ class DecodingConfig:
     beam: int = 20
     min_words: int = 2
     max_words: int = 20
+    length_penalty: float = 0.0  # captions are ranked by log-probability / length ** this
 
     def __post_init__(self) -> None:
         at_least(self, 1, "beam", "min_words")
         at_least(self, self.min_words, "max_words")
+        if not 0 <= self.length_penalty <= 10:
+            raise ValueError(f"length_penalty must be from 0 to 10; got {self.length_penalty}")

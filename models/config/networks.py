@@ -1,12 +1,55 @@
-"""The sizes and the parts of each model."""
+"""The sizes and the parts of each kind of model."""
 
 import dataclasses
+from typing import ClassVar
 
 from gridlstm.models.config.checks import at_least, fraction, one_of
 
 
 @dataclasses.dataclass(frozen=True)
-class BiGridConfig:
+class ModelConfig:
+    """What a caller can know of a model before building it."""
+
+    kind: ClassVar[str]  # its key in MODEL_KINDS; not a field, so no setting can change it
+
+    @property
+    def needs_detector(self) -> bool:
+        """Whether the model has a word detector, which must be fitted before training."""
+        return False
+
+    @property
+    def needs_regions(self) -> bool:
+        return False
+
+    @property
+    def has_attention(self) -> bool:
+        return True
+
+    @property
+    def has_sentinel(self) -> bool:
+        return False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SceneConfig(ModelConfig):
+    """What the BiGrid paper's models read one position before the first word."""
+
+    word_detector: bool = False  # the detector's probabilities; else the pooled feature
+    detector_words: int = 1000  # the most common ones
+    detector_epochs: int = 3
+
+    def __post_init__(self) -> None:
+        at_least(self, 1, "detector_words", "detector_epochs")
+
+    @property
+    def needs_detector(self) -> bool:
+        return self.word_detector
+
+
+@dataclasses.dataclass(frozen=True)
+class BiGridConfig(SceneConfig):
+    kind: ClassVar[str] = "bigrid"
+
     input_size: int = 256  # of the BiGrid's two inputs
     grid_hidden_size: int = 128  # of both grids
     decoder_size: int = 256  # of the word embedding, both layers and the attention scores
@@ -18,9 +61,64 @@ class BiGridConfig:
     context_norm: bool = False  # a LayerNorm on that readout
     soft_context: bool = False  # add the weighted sum of the cells to it
     context_to_output: bool = False  # add a projection of the context to the decoder's output
+    attention_grid: bool = True  # without it, the soft context is the whole context
+    bidirectional: bool = True  # the decoder
+    region_texts: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         at_least(self, 1, "input_size", "grid_hidden_size", "decoder_size")
         one_of(self, "directions", (1, 2, 3, 4))
         fraction(self, "dropout")
         one_of(self, "readout", ("last", "edges"))
+        if not (self.attention_grid or self.soft_context):
+            raise ValueError("attention_grid and soft_context cannot both be false")
+
+    @property
+    def needs_regions(self) -> bool:
+        return self.region_texts
+
+
+@dataclasses.dataclass(frozen=True)
+class LSTMConfig(SceneConfig):
+    kind: ClassVar[str] = "lstm"
+
+    decoder_size: int = 256  # of the word embedding and each layer
+    layers: int = 1  # a second one reads the pooled feature
+    dropout: float = 0.6  # of each layer's inputs, and of the output
+    feature_norm: bool = False  # scale the pooled feature to zero mean and unit variance
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(self, 1, "decoder_size")
+        one_of(self, "layers", (1, 2))
+        fraction(self, "dropout")
+
+    @property
+    def has_attention(self) -> bool:
+        return False
+
+
+@dataclasses.dataclass(frozen=True)
+class AdaptiveConfig(ModelConfig):
+    kind: ClassVar[str] = "adaptive"
+
+    hidden_size: int = 512  # of the LSTM, and of the image's vectors
+    embedding_size: int = 512
+    attention_size: int = 512
+    sentinel: bool = True
+    dropout: float = 0.5
+    feature_norm: bool = False  # scale each image's features to zero mean and unit variance
+
+    def __post_init__(self) -> None:
+        at_least(self, 1, "hidden_size", "embedding_size", "attention_size")
+        fraction(self, "dropout")
+
+    @property
+    def has_sentinel(self) -> bool:
+        return self.sentinel
+
+
+MODEL_KINDS: dict[str, type[ModelConfig]] = {
+    config.kind: config for config in (BiGridConfig, LSTMConfig, AdaptiveConfig)
+}

@@ -1,0 +1,107 @@
+"""Fits a model's word detector to the training captions, and measures it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gridlstm.captioning.data import Data
+from gridlstm.captioning.progress import progress_bar
+from gridlstm.captioning.vocabulary import Vocabulary
+from gridlstm.models import CaptioningModel, WordDetector
+from gridlstm.models.config.networks import SceneConfig
+from gridlstm.models.detector import FIRST_WORD
+
+_BATCH_IMAGES = 32
+_LEAST_STEPS = 100  # of an epoch: few images are taken in smaller batches
+# Adam moves all weights alike, so a logit moves by the rate times the number of channels.
+_RATE_TIMES_CHANNELS = 1.0
+
+
+class DetectorScores(NamedTuple):
+    """Mean average precisions, over the words that the images' captions have."""
+
+    detector: float
+    frequency: float  # of a guess that gives each word its frequency, whatever the image
+    words: int
+
+
+def _detector_of(model: CaptioningModel) -> WordDetector:
+    if model.detector is None:
+        raise ValueError("this model has no word detector")
+    return model.detector
+
+
+def _presence(data: Data, rows: Sequence[int], vocabulary: Vocabulary, words: int) -> Tensor:
+    """(rows,words): whether any caption of an image has each of the detector's words."""
+    present = np.zeros((len(rows), words), bool)
+    for at, row in enumerate(rows):
+        ids = {
+            w - FIRST_WORD for text in data.images[row].captions for w in vocabulary.encode(text)
+        }
+        present[at, [word for word in ids if 0 <= word < words]] = True
+    return torch.from_numpy(present)
+
+
+@torch.enable_grad()
+def fit_detector(model: CaptioningModel, data: Data, vocabulary: Vocabulary, seed: int = 0) -> None:
+    """Fits `model.detector` anew, on its device and from the training split alone."""
+    detector, rows = _detector_of(model), np.array(data.split("train"))
+    assert isinstance(model.config, SceneConfig)
+    device, (words, channels) = detector.weight.device, detector.weight.shape
+    present = _presence(data, rows.tolist(), vocabulary, words)
+    counts = torch.from_numpy(np.count_nonzero(present.numpy(), 0))
+    detector.reset((counts + 0.5) / (len(rows) + 1), math.prod(data.feature_shape[:2]))
+
+    generator, size = np.random.default_rng(seed), min(_BATCH_IMAGES, -(-len(rows) // _LEAST_STEPS))
+    batches = [
+        batch
+        for _ in range(model.config.detector_epochs)
+        for batch in np.array_split(generator.permutation(len(rows)), len(rows) // size)
+    ]
+    weights = [tensor.requires_grad_() for tensor in detector.buffers()]
+    optimizer = torch.optim.Adam(weights, _RATE_TIMES_CHANNELS / channels, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+    try:
+        with progress_bar("Word detector", len(batches)) as advance:
+            for batch in batches:
+                features = data.features(rows[batch].tolist()).to(device)
+                detector.loss(features, present[batch].to(device)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+                advance(1)
+    finally:
+        for tensor in weights:
+            tensor.requires_grad_(False)
+
+
+def average_precision(scores: Tensor, present: Tensor) -> float:
+    """The mean precision at the score of each true item. Equal scores rank together."""
+    ranked, hits = scores.sort().values, scores[present].sort().values
+    as_high = len(ranked) - torch.searchsorted(ranked, hits)
+    true_as_high = len(hits) - torch.searchsorted(hits, hits)
+    return (true_as_high.double() / as_high).mean().item()
+
+
+@torch.no_grad()
+def score_detector(
+    model: CaptioningModel, data: Data, vocabulary: Vocabulary, split: str = "val"
+) -> DetectorScores | None:
+    """How well it ranks a split's images for each word; None if their captions have none."""
+    detector, rows = _detector_of(model), data.split(split)
+    present = _presence(data, rows, vocabulary, len(detector.bias))
+    seen = present.any(0)
+    if not seen.any():
+        return None
+    batches = (rows[at : at + _BATCH_IMAGES] for at in range(0, len(rows), _BATCH_IMAGES))
+    device = detector.weight.device
+    scores = torch.cat([detector(data.features(batch).to(device)).cpu() for batch in batches])
+    present, scores = present[:, seen], scores[:, seen]
+    precisions = list(map(average_precision, scores.t(), present.t()))
+    # All images tie under the guess, so its precision is the share of them that have the word.
+    guessed = present.double().mean().item()
+    return DetectorScores(sum(precisions) / len(precisions), guessed, len(precisions))

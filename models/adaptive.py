@@ -1,0 +1,105 @@
+"""The captioner of the adaptive attention paper.
+
+That is "Knowing When to Look: Adaptive Attention via A Visual Sentinel for Image Captioning".
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gridlstm import SentinelAttentionCell
+from gridlstm.models.base import CaptioningModel, WordAxis
+from gridlstm.models.config import AdaptiveConfig
+from gridlstm.models.layers import State, parent_rows, pool, standardize
+from gridlstm.models.regions import RegionTexts
+from gridlstm.models.tokens import PackedCaptions
+
+
+class AdaptiveState(NamedTuple):
+    """B images with K captions each. Only `lstm` has a row for each caption."""
+
+    values: Tensor  # (B,R*S,H)
+    keys: Tensor  # (B,R*S,A)
+    whole: Tensor  # (B,H)
+    lstm: State | None  # (B,K,H) each; None before the first word
+
+    def select(self, images: Tensor | None, parents: Tensor) -> "AdaptiveState":
+        lstm = self.lstm
+        if lstm is not None:
+            rows = parent_rows(lstm[0].shape, images, parents)
+            lstm = (lstm[0].flatten(0, 1)[rows], lstm[1].flatten(0, 1)[rows])
+        if images is None:
+            return self._replace(lstm=lstm)
+        return AdaptiveState(self.values[images], self.keys[images], self.whole[images], lstm)
+
+
+class AdaptiveCaptioner(CaptioningModel):
+    """An LSTM that attends to the image's cells and, if it has one, to its visual sentinel."""
+
+    config: AdaptiveConfig
+
+    def __init__(
+        self, config: AdaptiveConfig, feature_size: int, vocabulary_size: int, backend: str = "auto"
+    ) -> None:
+        super().__init__(feature_size)
+        self.config, H = config, config.hidden_size
+
+        def layer(inputs: int, activation: nn.Module) -> nn.Sequential:
+            return nn.Sequential(nn.Linear(inputs, H), activation, nn.Dropout(config.dropout))
+
+        self.cells = layer(feature_size, nn.ReLU())
+        self.whole = layer(feature_size, nn.ReLU())
+        self.embedding = nn.Embedding(vocabulary_size, config.embedding_size)
+        self.dropout = nn.Dropout(config.dropout)
+        self.cell = SentinelAttentionCell(
+            config.embedding_size + H,
+            H,
+            config.attention_size,
+            sentinel=config.sentinel,
+            h_transform=layer(H, nn.Tanh()),
+            s_transform=layer(H, nn.ReLU()) if config.sentinel else None,
+            backend=backend,
+        )
+        self.output = layer(H, nn.Tanh())
+        self.classifier = nn.Linear(H, vocabulary_size)
+
+    def encode(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Equations 14-16: a vector for each cell, (B,R*S,H), and one for the whole image."""
+        features, norm = self._checked(features), self.config.feature_norm
+        values = self.cells((standardize(features) if norm else features).flatten(1, 2))
+        return values, self.whole(pool(features, norm))
+
+    def _inputs(self, words: Tensor, whole: Tensor) -> Tensor:
+        """x_t = [w_t; v^g], for words (B,...)."""
+        embedded = self.dropout(self.embedding(words.flatten(1))).to(whole.dtype)
+        x = torch.cat([embedded, whole[:, None].expand(-1, embedded.shape[1], -1)], -1)
+        return x.unflatten(1, words.shape[1:])
+
+    def _logits(self, mixed: Tensor) -> Tensor:
+        """Equation 13."""
+        return self.classifier(self.output(mixed))
+
+    def forward(
+        self, features: Tensor, captions: PackedCaptions, regions: RegionTexts | None = None
+    ) -> Tensor:
+        values, whole = self.encode(features)
+        padded = captions.padded(len(features))
+        x = self._inputs(padded.inputs, whole)
+        mixed, _, _ = self.cell.sequence(x, values, lengths=padded.lengths)
+        return self._logits(mixed.flatten(0, 2).index_select(0, padded.places))
+
+    def start(self, features: Tensor, regions: RegionTexts | None = None) -> AdaptiveState:
+        values, whole = self.encode(features)
+        return AdaptiveState(values, self.cell.project(values), whole, None)
+
+    def step_with_attention(
+        self, state: AdaptiveState, words: Tensor
+    ) -> tuple[Tensor, Tensor, AdaptiveState]:
+        x = self._inputs(words, state.whole)
+        mixed, alpha, lstm = self.cell(x, state.values, state.lstm, keys=state.keys)
+        return self._logits(mixed), alpha, state._replace(lstm=lstm)
+
+    def word_axes(self) -> dict[str, WordAxis]:
+        names = ("embedding.weight", "classifier.weight", "classifier.bias")
+        return dict.fromkeys(names, WordAxis())

@@ -1,0 +1,53 @@
+"""Where a model looks as it says each word of a caption."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gridlstm.models.base import CaptioningModel
+from gridlstm.models.regions import RegionTexts
+from gridlstm.models.tokens import END, START
+
+
+class WordAttention(NamedTuple):
+    """For one caption, on the CPU."""
+
+    maps: Tensor  # (words,R,S): each sums to one, whatever share the sentinel took
+    grounding: Tensor | None  # (words,): 1 - beta; None without a sentinel
+
+
+@torch.no_grad()
+def attention_maps(
+    model: CaptioningModel,
+    features: Tensor,
+    captions: Sequence[Sequence[int]],
+    regions: RegionTexts | None = None,
+) -> list[WordAttention]:
+    """The attention that predicts each word of `captions[image]`, such as a Hypothesis's words."""
+    if not model.config.has_attention:
+        raise ValueError("this model has no attention")
+    if len(captions) != len(features):
+        raise ValueError(f"captions must have one for each of {len(features)} images")
+    if not captions:
+        return []
+    state, steps = model.start(features, regions), []
+    longest = max(1, *map(len, captions))
+    rows = [[START, *words, *[END] * longest][:longest] for words in captions]
+    for words in torch.tensor(rows, device=features.device).split(1, 1):
+        _, alpha, state = model.step_with_attention(state, words)
+        assert alpha is not None
+        steps.append(alpha)
+
+    R, S = features.shape[1:3]
+    cells = torch.cat(steps, 1)[..., : R * S].cpu()
+    cells = cells.to(torch.promote_types(cells.dtype, torch.float32))
+    visual = cells.sum(2, keepdim=True)
+    # Where the sentinel took everything, no cell was preferred.
+    maps = (cells / visual).where(visual > 0, 1 / (R * S)).unflatten(2, (R, S))
+    grounding = visual.squeeze(2).clamp(max=1) if model.config.has_sentinel else None
+    return [
+        WordAttention(maps[at, :length], None if grounding is None else grounding[at, :length])
+        for at, length in enumerate(map(len, captions))
+    ]

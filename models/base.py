@@ -1,0 +1,92 @@
+"""What every captioner offers to training and decoding."""
+
+import abc
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from gridlstm.models.config import ModelConfig
+from gridlstm.models.config.networks import SceneConfig
+from gridlstm.models.detector import FIRST_WORD, WordDetector
+from gridlstm.models.layers import pool
+from gridlstm.models.regions import RegionTexts
+from gridlstm.models.tokens import PackedCaptions
+
+
+class WordAxis(NamedTuple):
+    """Index i along this axis of a tensor belongs to the word whose id is `first` + i."""
+
+    axis: int = 0
+    first: int = 0
+
+
+class CaptioningModel(nn.Module, abc.ABC):
+    """A model of captions, given features (B,R,S,C) of any float dtype.
+
+    `regions` must be given if `config.needs_regions`, and is ignored otherwise. A decoding state
+    holds K captions for each of B images, and `state.select(images, parents)` keeps `images` (None
+    for all), each with copies of its captions `parents` (B',K').
+    """
+
+    config: ModelConfig
+    embedding: nn.Embedding
+
+    def __init__(self, feature_size: int) -> None:
+        super().__init__()
+        self.feature_size = feature_size
+        self.detector: WordDetector | None = None
+
+    @abc.abstractmethod
+    def forward(
+        self, features: Tensor, captions: PackedCaptions, regions: RegionTexts | None = None
+    ) -> Tensor:
+        """The logits of `captions.targets`, each given its image and the words before it."""
+
+    @abc.abstractmethod
+    def start(self, features: Tensor, regions: RegionTexts | None = None) -> Any:
+        """A state with one empty caption for each image. Its first word must be START."""
+
+    @abc.abstractmethod
+    def step_with_attention(self, state: Any, words: Tensor) -> tuple[Tensor, Tensor | None, Any]:
+        """As `step`, with the weights (B,K,R*S) between; a sentinel's weight is one more, last."""
+
+    def step(self, state: Any, words: Tensor) -> tuple[Tensor, Any]:
+        """Appends `words` (B,K), and returns the logits of the next ones, (B,K,vocabulary)."""
+        logits, _, state = self.step_with_attention(state, words)
+        return logits, state
+
+    @abc.abstractmethod
+    def word_axes(self) -> dict[str, WordAxis]:
+        """The entries of the state_dict that are indexed by word."""
+
+    def _checked(self, features: Tensor) -> Tensor:
+        if features.dim() != 4 or features.shape[3] != self.feature_size:
+            shape = tuple(features.shape)
+            raise ValueError(f"features must be (B,R,S,{self.feature_size}); got {shape}")
+        return features.to(self.embedding.weight.dtype)
+
+
+class SceneModel(CaptioningModel):
+    """The BiGrid paper's models: a scene vector comes before START, and the embedding is tied."""
+
+    scene: nn.Linear
+
+    def _make_scene(self, config: SceneConfig, vocabulary_size: int, size: int) -> None:
+        inputs = self.feature_size
+        if config.word_detector:
+            inputs = min(config.detector_words, vocabulary_size - FIRST_WORD)
+            self.detector = WordDetector(self.feature_size, inputs)
+        self.scene = nn.Linear(inputs, size)
+
+    def _scene_vector(self, features: Tensor, feature_norm: bool) -> Tensor:
+        """The paper's A z + a."""
+        if self.detector is not None:
+            return self.scene(self.detector(features))
+        return self.scene(pool(features, feature_norm))
+
+    def word_axes(self) -> dict[str, WordAxis]:
+        axes = {"embedding.weight": WordAxis(), "word_bias": WordAxis()}
+        if self.detector is not None:
+            axes["detector.weight"] = axes["detector.bias"] = WordAxis(0, FIRST_WORD)
+            axes["scene.weight"] = WordAxis(1, FIRST_WORD)
+        return axes

@@ -1,0 +1,20 @@
+"""From a configuration to its model."""
+
+from gridlstm.models.adaptive import AdaptiveCaptioner
+from gridlstm.models.base import CaptioningModel
+from gridlstm.models.bigrid import BiGridCaptioner
+from gridlstm.models.config import AdaptiveConfig, BiGridConfig, LSTMConfig, ModelConfig
+from gridlstm.models.lstm import LSTMCaptioner
+
+
+def build_model(
+    config: ModelConfig, feature_size: int, vocabulary_size: int, backend: str = "auto"
+) -> CaptioningModel:
+    """A new model for features (B,R,S,feature_size). `config` is a recipe's `model`."""
+    if isinstance(config, BiGridConfig):
+        return BiGridCaptioner(config, feature_size, vocabulary_size, backend)
+    if isinstance(config, AdaptiveConfig):
+        return AdaptiveCaptioner(config, feature_size, vocabulary_size, backend)
+    if isinstance(config, LSTMConfig):
+        return LSTMCaptioner(config, feature_size, vocabulary_size)
+    raise TypeError(f"config must be a recipe's `model`; got {type(config).__name__}")

@@ -1,0 +1,52 @@
+"""The word detector of the BiGrid paper's section 3.3: multiple-instance learning by noisy-OR."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gridlstm.models.layers import standardize
+from gridlstm.models.tokens import RESERVED_WORDS
+
+# A vocabulary lists its words by frequency, so the most common ones follow the reserved ones.
+FIRST_WORD = len(RESERVED_WORDS)
+_TINY = 1e-12  # below this, a word's probability is the sum of its cells', even in float32
+
+
+class WordDetector(nn.Module):
+    """From features (B,R,S,C), the probability that a caption has word FIRST_WORD + i; (B,words).
+
+    Each cell votes through a logistic regression, and a word is absent only if all cells say so.
+    The weights are buffers: a captioner stores them, and its optimizer cannot reach them.
+    """
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, feature_size: int, words: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(words, feature_size))
+        self.register_buffer("bias", torch.zeros(words))
+
+    def _cell_logits(self, features: Tensor) -> Tensor:
+        cells = standardize(features.to(self.weight.dtype)).flatten(1, 2)
+        logits = F.linear(cells, self.weight, self.bias)
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def forward(self, features: Tensor) -> Tensor:
+        log_absent = F.logsigmoid(-self._cell_logits(features)).sum(1)
+        return -log_absent.expm1().to(self.weight.dtype)
+
+    def loss(self, features: Tensor, present: Tensor) -> Tensor:
+        """The cross-entropy with `present` (B,words), summed over words, mean over images."""
+        logits = self._cell_logits(features)
+        log_absent = F.logsigmoid(-logits).sum(1)
+        log_present = torch.where(
+            log_absent < -_TINY, (-log_absent.clamp(max=-_TINY).expm1()).log(), logits.logsumexp(1)
+        )
+        return -torch.where(present, log_present, log_absent).sum(1).mean()
+
+    @torch.no_grad()
+    def reset(self, frequencies: Tensor, cells: int) -> None:
+        """Makes it answer `frequencies`, each in (0, 1), for any image of so many cells."""
+        self.weight.zero_()
+        self.bias.copy_((-(-frequencies).log1p() / cells).expm1().log())

@@ -1,0 +1,69 @@
+"""Region-grounded texts: section 3.4 of the BiGrid paper."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gridlstm.models.tokens import moved
+
+BoxedWords = tuple[Sequence[int], Sequence[float]]  # word ids, and a box
+
+
+@dataclasses.dataclass(frozen=True)
+class RegionTexts:
+    """The texts of B images, padded to M an image."""
+
+    words: Tensor  # of all texts, one after the other
+    starts: Tensor  # (B,M): where each text's words begin
+    boxes: Tensor  # (B,M,4): x0, y0, x1, y1, as fractions of the backbone's input
+    present: Tensor  # (B,M): False for padding
+
+    @classmethod
+    def pack(
+        cls, regions: Sequence[Sequence[BoxedWords]], device: torch.device | str = "cpu"
+    ) -> "RegionTexts":
+        """`regions[image]` lists that image's texts, if it has any, each with its box."""
+        B, M = len(regions), max([1, *map(len, regions)])
+        padding: BoxedWords = ((), (0, 0, 0, 0))
+        flat = [region for own in regions for region in (*own, *[padding] * (M - len(own)))]
+        for _, box in flat:
+            if len(box) != 4 or not (box[0] <= box[2] and box[1] <= box[3]):
+                raise ValueError(f"a box must be x0, y0, x1, y1 with x0 <= x1, y0 <= y1; got {box}")
+        starts = [0, *itertools.accumulate(len(words) for words, _ in flat)][:-1]
+        return cls(
+            torch.tensor([word for words, _ in flat for word in words], dtype=torch.long),
+            torch.tensor(starts, dtype=torch.long).view(B, M),
+            torch.tensor([list(box) for _, box in flat], dtype=torch.float32).view(B, M, 4),
+            torch.arange(M) < torch.tensor([len(own) for own in regions]).view(B, 1),
+        ).to(device)
+
+    def to(self, device: torch.device | str) -> "RegionTexts":
+        return RegionTexts(*moved(device, self.words, self.starts, self.boxes, self.present))
+
+    def coverage(self, rows: int, cols: int) -> Tensor:
+        """(B,M,R,S): a box covers the cells whose centres it holds, and that of its own centre."""
+        x0, y0, x1, y1 = self.boxes[..., None].unbind(2)
+        held_rows, own_row = _spans(y0, y1, rows)
+        held_cols, own_col = _spans(x0, x1, cols)
+        held = held_rows[..., None] & held_cols[:, :, None]
+        own = own_row[..., None] & own_col[:, :, None]
+        return (held | own) & self.present[..., None, None]
+
+    def on_grid(self, embedding: Tensor, rows: int, cols: int) -> Tensor:
+        """(B,R,S,d): the mean bag of words of the texts that cover each cell; zero if none does."""
+        bags = F.embedding_bag(self.words, embedding, self.starts.flatten(), mode="sum")
+        covers = self.coverage(rows, cols).to(bags.dtype)
+        shares = covers / covers.sum(1, keepdim=True).clamp(min=1)
+        return torch.einsum("bmrs,bmd->brsd", shares, bags.unflatten(0, self.starts.shape))
+
+
+def _spans(low: Tensor, high: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Along one axis, the cells whose centres lie in a span, and the cell of the span's centre."""
+    cells = torch.arange(count, device=low.device)
+    centres = (cells + 0.5) / count
+    own = ((low + high) / 2 * count).floor().clamp(0, count - 1)
+    return (low <= centres) & (centres <= high), cells == own

@@ -1,0 +1,74 @@
+"""Captions drawn at random from a model."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gridlstm.models import decoding
+from gridlstm.models.config import DecodingConfig
+from gridlstm.models.decoding import Decoder, Features, Hypothesis, Regions
+from gridlstm.models.tokens import END, START
+
+
+def draw(logits: Tensor, temperature: float, generator: torch.Generator | None = None) -> Tensor:
+    """An index along the last axis, from softmax(logits / temperature); the largest at 0.
+
+    The generator may be on any device, so that one seed serves on all.
+    """
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"temperature must be at least 0; got {temperature}")
+    if temperature == 0:
+        return logits.argmax(-1)
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    device = logits.device if generator is None else generator.device
+    uniform = torch.rand(logits.shape, generator=generator, dtype=dtype, device=device)
+    # The Gumbel-max trick. It divides by nothing, so no temperature is too small.
+    noise = -(-uniform.to(logits.device).clamp(min=torch.finfo(dtype).tiny).log()).log()
+    return (logits / max(temperature, 1) + noise * min(temperature, 1)).argmax(-1)
+
+
+@torch.no_grad()
+def sample(
+    model: Decoder,
+    features: Features,
+    config: DecodingConfig,
+    regions: Regions = None,
+    *,
+    count: int = 1,
+    temperature: float = 1.0,
+    generator: torch.Generator | None = None,
+) -> list[list[Hypothesis]]:
+    """`count` captions for each image, drawn word by word. Temperature 0 is greedy decoding.
+
+    The rules are beam search's: `min_words` to `max_words` words, and never START or the unknown
+    word. The log-probabilities are the model's own, before those rules and the temperature.
+    """
+    if count < 1:
+        raise ValueError(f"count must be at least 1; got {count}")
+    images, device = decoding.batch_of(features)
+    if not images:
+        return []
+    words = torch.full((images, count), START, device=device)
+    state = decoding.start(model, features, regions).select(None, torch.zeros_like(words))
+    scores = torch.zeros(images, count, device=device)
+    ended, columns = torch.zeros_like(words, dtype=torch.bool), []
+
+    for length in range(config.max_words + 1):
+        logits, state = model.step(state, words)
+        log_p = decoding.forbid(decoding.log_probabilities(logits), length, config)
+        words = draw(log_p, temperature, generator).masked_fill(ended, END)
+        counted = ~ended if length < config.max_words else ~ended & (words == END)
+        scores = scores + log_p.gather(2, words[..., None]).squeeze(2).where(counted, 0)
+        columns.append(words)
+        ended = words == END
+        if ended.all():
+            break
+    decoding.check_numbers(scores)
+
+    def hypothesis(row: list[int], score: float) -> Hypothesis:
+        finished = END in row
+        return Hypothesis(row[: row.index(END) if finished else config.max_words], score, finished)
+
+    by_image = zip(torch.stack(columns, 2).tolist(), scores.tolist(), strict=True)
+    return [list(map(hypothesis, rows, totals)) for rows, totals in by_image]
