@@ -23,9 +23,10 @@ def draw(logits: Tensor, temperature: float, generator: torch.Generator | None =
     dtype = torch.promote_types(logits.dtype, torch.float32)
     device = logits.device if generator is None else generator.device
     uniform = torch.rand(logits.shape, generator=generator, dtype=dtype, device=device)
-    # The Gumbel-max trick. It divides by nothing, so no temperature is too small.
-    noise = -(-uniform.to(logits.device).clamp(min=torch.finfo(dtype).tiny).log()).log()
-    return (logits / max(temperature, 1) + noise * min(temperature, 1)).argmax(-1)
+    # The Gumbel-max trick. Scaling the noise, within the dtype's range, leaves -inf as it is.
+    limits = torch.finfo(dtype)
+    noise = -(-uniform.to(logits.device).clamp(min=limits.tiny).log()).log()
+    return (logits + noise * min(temperature, limits.max**0.5)).argmax(-1)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Beam search, against greedy and exhaustive search on the training path."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -67,6 +68,33 @@ def test_a_wide_beam_finds_what_exhaustive_search_finds(seed, min_words):
         score, best = max((t[range(len(t)), [*c, END]].sum().item(), c) for c, t in tables)
         assert (found.words, found.finished) == (best, True)
         assert found.log_probability == pytest.approx(score, rel=1e-9)
+
+
+def test_a_length_penalty_finds_what_exhaustive_search_finds():
+    captions = [list(c) for n in range(1, 5) for c in itertools.product(WORDS, repeat=n)]
+    lengths = {0.0: 0, 0.7: 0, 2.0: 0}
+    for seed in range(3):
+        model, features = varied(seed, 4)
+        scores = [
+            [t[range(len(t)), [*c, END]].sum().item() for c, t in zip(captions, own, strict=True)]
+            for own in (log_probabilities(model, image, captions) for image in features)
+        ]
+        for penalty in lengths:
+            config = DecodingConfig(beam=400, min_words=1, max_words=4, length_penalty=penalty)
+            for own, found in zip(scores, beam_search(model, features, config), strict=True):
+                pairs = zip(own, captions, strict=True)
+                _, score, best = max((s / (len(c) + 1) ** penalty, s, c) for s, c in pairs)
+                assert found == (best, pytest.approx(score), True)
+                lengths[penalty] += len(best)
+    assert lengths[0.0] < lengths[0.7] < lengths[2.0]
+
+
+def test_the_search_stops_once_no_open_caption_can_win(model):
+    with torch.no_grad():
+        model.word_bias[END] = 50
+    with mock.patch.object(model, "step", wraps=model.step) as step:
+        beam_search(model, tiny_features(1), DecodingConfig(beam=4, length_penalty=0.1))
+    assert step.call_count == 3
 
 
 @seeds
