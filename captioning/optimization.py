@@ -1,7 +1,7 @@
 """One training step, and the optimizer and schedule that it uses."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,11 +23,31 @@ def make_optimizer(
     return torch.optim.AdamW(parameters, rate, betas, weight_decay=decay, fused=True)
 
 
-def learning_rate(config: TrainingConfig, step: int, total_steps: int) -> float:
-    rate = config.learning_rate * min(1, (step + 1) / (config.warmup_steps + 1))
+def rate_factor(config: TrainingConfig, step: int, total_steps: int) -> float:
+    """What the warm-up and the schedule make of a learning rate of 1."""
+    factor = min(1, (step + 1) / (config.warmup_steps + 1))
     if config.schedule == "cosine":
-        rate *= (1 + math.cos(math.pi * step / total_steps)) / 2
-    return rate
+        return factor * (1 + math.cos(math.pi * step / total_steps)) / 2
+    if config.schedule == "linear":
+        return factor * (1 - step / total_steps)
+    if config.schedule == "step":
+        finished_epochs = step * config.epochs // total_steps
+        return factor * config.decay_factor ** (finished_epochs // config.decay_epochs)
+    return factor
+
+
+def learning_rate(config: TrainingConfig, step: int, total_steps: int) -> float:
+    """That of the captioner, for the objective that it has at this step."""
+    self_critical = config.is_self_critical(step * config.epochs // total_steps + 1)
+    rate = config.self_critical_learning_rate if self_critical else config.learning_rate
+    return rate * rate_factor(config, step, total_steps)
+
+
+def clip_gradients(parameters: Sequence[nn.Parameter], config: TrainingConfig) -> None:
+    if config.clip_norm:
+        nn.utils.clip_grad_norm_(parameters, config.clip_norm)
+    if config.clip_value:
+        nn.utils.clip_grad_value_(parameters, config.clip_value)
 
 
 def train_step(
@@ -37,34 +57,33 @@ def train_step(
     captions: PackedCaptions,
     config: TrainingConfig,
 ) -> Tensor:
-    """Updates the model once, and returns the mean loss of a word."""
+    """For a loop of your own: updates the model once, and returns the mean loss of a word."""
     logits = model(features, captions)
     loss = F.cross_entropy(logits, captions.targets, label_smoothing=config.label_smoothing)
     optimizer.zero_grad()
     loss.backward()
-    if config.clip_norm:
-        nn.utils.clip_grad_norm_(model.parameters(), config.clip_norm)
-    if config.clip_value:
-        nn.utils.clip_grad_value_(model.parameters(), config.clip_value)
+    clip_gradients(list(model.parameters()), config)
     optimizer.step()
     return loss.detach()
 
 
 def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """The optimizer's state as `parameter.field`, whatever the parameters' order."""
+    """The state that it has for `model`, as `parameter.field`, whatever the parameters' order."""
     return {
         f"{name}.{field}": value
         for name, parameter in model.named_parameters()
-        for field, value in optimizer.state[parameter].items()
+        for field, value in optimizer.state.get(parameter, {}).items()
     }
 
 
 def load_optimizer_tensors(
     model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]
 ) -> None:
-    places = {name: at for at, (name, _) in enumerate(model.named_parameters())}
-    state: dict[int, dict[str, Tensor]] = {}
+    """The state of parameters outside `model` stays as it is."""
+    optimized = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    places = {parameter: at for at, parameter in enumerate(optimized)}
+    parameters, stored = dict(model.named_parameters()), optimizer.state_dict()
     for key, value in tensors.items():
         name, _, field = key.rpartition(".")
-        state.setdefault(places[name], {})[field] = value
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        stored["state"].setdefault(places[parameters[name]], {})[field] = value
+    optimizer.load_state_dict(stored)

@@ -7,18 +7,27 @@ from collections.abc import Callable, Iterator
 
 from rich import progress
 from rich.console import Console
+from torch import distributed
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
+def _is_silent() -> bool:
+    """Of several processes that train together, the first speaks for all."""
+    return (
+        distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0
+    )
+
+
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if not _is_silent():
+        print(message, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[..., None]]:
     """Yields advance(count, status=""). Where stderr is a file, a line now and then stands in."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=_is_silent())
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

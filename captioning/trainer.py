@@ -1,174 +1,170 @@
 """Trains a run, epoch by epoch, and keeps its best and its last weights."""
 
+import contextlib
 import dataclasses
-import math
 import time
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
-from gridlstm.captioning import optimization
 from gridlstm.captioning.backend_choice import choose_backend
-from gridlstm.captioning.captioner import Captioner
 from gridlstm.captioning.data import Data
-from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.files import check_unused, reporting_damage
-from gridlstm.captioning.metrics import plain_cider
+from gridlstm.captioning.detector_fit import fit_detector
 from gridlstm.captioning.progress import note, progress_bar
-from gridlstm.captioning.run import BEST, LAST, Run
-from gridlstm.captioning.settings import find_preset, flatten, override
-from gridlstm.captioning.vocabulary import Vocabulary
+from gridlstm.captioning.run import OWN_BACKBONE, TUNED, Run, under
+from gridlstm.captioning.training import checkpoints, processes, report
+from gridlstm.captioning.training.batches import Batches
+from gridlstm.captioning.training.folder_lock import FolderLock
+from gridlstm.captioning.training.history import Epoch, Position, best_epoch, epochs_without_gain
+from gridlstm.captioning.training.interruption import Interruption, leave
+from gridlstm.captioning.training.learner import Learner
+from gridlstm.captioning.training.ledger import Ledger
+from gridlstm.captioning.training.runs import new_run, resumed_run
+from gridlstm.captioning.training.transfer import start_from
+from gridlstm.captioning.training.validation import validate
 from gridlstm.models import PackedCaptions
 
-
-@dataclasses.dataclass(frozen=True)
-class Epoch:
-    epoch: int  # from 1
-    loss: float  # the mean over the training steps
-    cider: float | None  # on the validation split, if there is one
-    seconds: float
-
-
-def _check_trainable(data: Data) -> None:
-    if not data.split("train"):
-        raise UserError(f"{data.folder} has no training images")
-
-
-def new_run(folder: Path, data: Data, preset: str, *settings: Mapping[str, Any]) -> Run:
-    """A run that is not yet on disk."""
-    recipe = override(find_preset(preset), *settings)
-    check_unused(folder, "Add --resume to continue it, or choose another --out")
-    _check_trainable(data)
-    captions = (caption for row in data.split("train") for caption in data.images[row].captions)
-    vocabulary = Vocabulary.build(captions, recipe.text.min_count)
-    return Run(folder, preset, recipe, vocabulary, data.backbone, data.feature_shape, data.folder)
-
-
-def resumed_run(folder: Path, data: Data, preset: str, *settings: Mapping[str, Any]) -> Run:
-    """A stored run, if the settings change nothing but its number of epochs."""
-    run = Run.open(folder)
-    run.check_features(data)
-    _check_trainable(data)
-    if preset != run.preset:
-        raise UserError(f"{folder} was started with --model {run.preset}, not {preset}")
-    recipe = override(run.recipe, *settings)
-    before, after = (flatten(dataclasses.asdict(r)) for r in (run.recipe, recipe))
-    for key in before:
-        if before[key] != after[key] and key != "training.epochs":
-            raise UserError(f"--resume cannot change {key} from {before[key]} to {after[key]}")
-    return dataclasses.replace(run, recipe=recipe, data_folder=data.folder)
-
-
-def best_epoch(history: list[Epoch]) -> Epoch:
-    """The one with the highest CIDEr; among equals, the latest."""
-    return max(history, key=lambda epoch: (epoch.cider or 0.0, epoch.epoch))
+__all__ = ["Epoch", "Trainer", "best_epoch", "new_run", "resumed_run"]
 
 
 class Trainer:
-    """Picks up from the run's last finished epoch, if it has one."""
+    """Picks up from the run's last checkpoint, if it has one.
+
+    Where torch.distributed has a process group, all of its processes train together.
+    """
 
     def __init__(self, run: Run, data: Data, device: torch.device, backend: str = "auto") -> None:
-        backend = choose_backend(run, data, device, backend)
-        self.run, self.data, self.device = dataclasses.replace(run, backend=backend), data, device
+        self._lock, self._interruption = FolderLock(run.folder), Interruption()
+        chosen = processes.on_first(lambda: choose_backend(run, data, device, backend))
+        self.run, self.data, self.device = dataclasses.replace(run, backend=chosen), data, device
         self.config = run.recipe.training
-        self.rows = data.split("train")
-        self.steps_per_epoch = math.ceil(len(self.rows) / self.config.batch_images)
+        self.batches = Batches(run, data, device)
+        self.rows, self.steps_per_epoch = self.batches.rows, self.batches.steps_per_epoch
+        last = checkpoints.read_last(run, self.batches.fingerprint)
+
         torch.manual_seed(self.config.seed)
-        self.model = run.new_model(backend).to(device)
-        self.optimizer = optimization.make_optimizer(self.model.parameters(), self.config)
-        self.history: list[Epoch] = []
-        if (run.folder / LAST).exists():
-            self._restore()
+        self.model = run.new_model(chosen).to(device)
+        self._is_new, self._is_prepared, self._has_detector = last is None, False, last is not None
+        tuned = under(TUNED, last.tensors) if last else {}
+        if run.init and not last:
+            source = Run.open(run.init)
+            self._has_detector, tuned = start_from(source, run, self.model), source.tuned_weights()
+        self.learner = Learner(run, data, self.batches, self.model, tuned)
+        self.optimizer = self.learner.optimizer
+        if last:
+            last.load_into(self.learner, run)
+        self.history, position = (last.history, last.position) if last else ([], Position())
+        self._ledger = Ledger(run, self.steps_per_epoch, self.history, position)
 
     def train(self) -> list[Epoch]:
-        if len(self.history) >= self.config.epochs:
-            note(
-                f"{self.run.folder} has finished {len(self.history)} epochs; --epochs can add more"
-            )
+        """Ctrl-C saves and then raises KeyboardInterrupt; SIGTERM saves and raises SystemExit."""
+        if reason := self._why_finished():
+            note(reason)
             return self.history
-        self.run.save()
-        size = sum(parameter.numel() for parameter in self.model.parameters())
-        note(
-            f"Training {self.run.preset} ({size:,} parameters, {len(self.run.vocabulary):,} words) "
-            f"on {len(self.rows):,} images, with the {self.run.backend} backend on {self.device}"
-        )
-        while len(self.history) < self.config.epochs:
-            self.run_epoch()
+        with self._lock.held():
+            self._prepare()
+            with self._interruption.deferred():
+                while not (reason := self._why_finished()):
+                    self.run_epoch()
+        if len(self.history) < self.config.epochs:
+            note(reason)
         return self.history
 
     def run_epoch(self) -> None:
-        started = time.perf_counter()
-        loss, cider = self._fit(len(self.history)), self._validate()
-        epoch = Epoch(len(self.history) + 1, loss, cider, time.perf_counter() - started)
-        self.history.append(epoch)
-        self._save()
-        scored = "" if cider is None else f", validation CIDEr {cider:.3f}"
-        title = f"Epoch {epoch.epoch}/{self.config.epochs}"
-        note(f"{title}: loss {loss:.3f}{scored}, {epoch.seconds:.0f} s")
+        """Trains to the end of the epoch in progress, scores it, and saves it."""
+        self._prepare()
+        number = self._ledger.epoch
+        self.learner.begin_epoch(number)
+        self._ledger.start_clock()
+        self._saved_at = time.monotonic()
+        self._fit(number)
+        checkpoints.check_finite(self.learner, number)
+        cider = self._validate()
+        if cider is None:
+            self._save_if_due()
+        epoch = self._ledger.close_epoch(cider)
+        self._save(best=best_epoch(self.history) is epoch)
+        note(f"Epoch {number}/{self.config.epochs}: {epoch}")
 
     def batch(self, rows: list[int]) -> tuple[torch.Tensor, PackedCaptions]:
+        """The stored features and the captions of any rows of DATA, for a loop of your own."""
         encode, longest = self.run.vocabulary.encode, self.run.recipe.text.max_caption_words
         words = [
             [encode(text)[:longest] for text in self.data.images[row].captions] for row in rows
         ]
         return self.data.features(rows).to(self.device), PackedCaptions.pack(words, self.device)
 
-    def _fit(self, epoch: int) -> float:
-        # The order and the dropout follow from the seed and the epoch, so resuming is exact.
-        generator = np.random.default_rng([self.config.seed, epoch])
-        torch.manual_seed(int(generator.integers(2**63)))
-        order, size = generator.permutation(self.rows).tolist(), self.config.batch_images
-        steps, total = self.steps_per_epoch, 0.0
-        self.model.train()
-        with progress_bar(f"Epoch {epoch + 1}/{self.config.epochs}", steps) as advance:
-            for step in range(steps):
-                rate = optimization.learning_rate(
-                    self.config, epoch * steps + step, self.config.epochs * steps
-                )
-                for group in self.optimizer.param_groups:
-                    group["lr"] = rate
-                batch = self.batch(order[step * size : (step + 1) * size])
-                total += optimization.train_step(
-                    self.model, self.optimizer, *batch, self.config
-                ).item()
-                if not math.isfinite(total):
-                    break
-                advance(1, f"loss {total / (step + 1):.3f}")
-        if not math.isfinite(total) or not all(p.isfinite().all() for p in self.model.parameters()):
-            raise UserError(
-                f"training diverged in epoch {epoch + 1}, which was not saved. "
-                "Start again with a lower learning_rate"
-            )
-        return total / steps
+    def _why_finished(self) -> str | None:
+        config, done = self.config, len(self.history)
+        if done >= config.epochs:
+            return f"{self.run.folder} has finished {done} epochs; --epochs can add more"
+        if not 0 < config.patience <= epochs_without_gain(self.history):
+            return None
+        tuning = config.finetunes(config.epochs) and not config.finetunes(done)
+        return (
+            f"Stopped early{', before any fine-tuning' if tuning else ''}: validation CIDEr has "
+            f"not risen for {config.patience} epochs. --resume --set patience=0 goes on"
+        )
+
+    def _place(self) -> str:
+        steps = f"{self._ledger.position.steps} of its {self.steps_per_epoch} steps"
+        return f"epoch {self._ledger.epoch}, after {steps}"
+
+    def _prepare(self) -> None:
+        if self._is_prepared:
+            return
+        processes.on_first(self._save_run)
+        report.announce(self.run, self.data, self.model, self.device)
+        fits = self.run.recipe.model.needs_detector and not self._has_detector
+        if fits:
+            processes.on_first(self._fit_detector)
+        if not self._is_new:
+            note(f"Resuming in {self._place()}")
+        elif fits or self.run.init:  # so that resuming needs neither again
+            self._save()
+        self._is_prepared = True
+
+    def _save_run(self) -> None:
+        if self._is_new and (own := self.data.backbone_state()):
+            self.run.write_tensors(OWN_BACKBONE, own, [])
+        self.run.save()
+
+    def _fit_detector(self) -> None:
+        fit_detector(self.model, self.data, self.run.vocabulary, self.config.seed)
+        report.report_detector(self.run, self.data, self.model)
+
+    def _fit(self, epoch: int) -> None:
+        ledger, learner, first = self._ledger, self.learner, self._ledger.position.steps
+        batches = self.batches.read_ahead(epoch, first, learner.tuned_backbone is not None)
+        title = f"Epoch {epoch}/{self.config.epochs}"
+        with contextlib.closing(batches), progress_bar(title, self.steps_per_epoch) as advance:
+            advance(first)
+            for step in range(first, self.steps_per_epoch):
+                self._save_if_due()
+                asked = time.perf_counter()
+                batch = next(batches)
+                waited = time.perf_counter() - asked
+                loss, reward = learner.accumulate(batch, epoch, step)
+                ledger.add_step(loss, reward, learner.update(ledger.step), waited)
+                advance(1, ledger.status)
+        ledger.settle()
 
     def _validate(self) -> float | None:
-        rows = self.data.split("val")
-        if not rows:
-            return None
-        captions = Captioner(self.run, self.model).decode_rows(self.data, rows)
-        return plain_cider(captions, [self.data.images[row].captions for row in rows])
+        return validate(self.run, self.data, self.learner, self._interruption)
 
-    def _save(self) -> None:
-        history = [dataclasses.asdict(epoch) for epoch in self.history]
-        weights = self.model.state_dict()
-        # The best goes first: if the last is lost, the epoch is run again and writes both.
-        if best_epoch(self.history) is self.history[-1]:
-            self.run.write_tensors(BEST, weights, history)
-        state = optimization.optimizer_tensors(self.model, self.optimizer)
-        tensors = {f"model.{key}": value for key, value in weights.items()}
-        tensors |= {f"optimizer.{key}": value for key, value in state.items()}
-        self.run.write_tensors(LAST, tensors, history)
+    def _save_if_due(self) -> None:
+        """It is due after save_minutes, or after a signal, which then ends the training."""
+        late = 0 < self.config.save_minutes * 60 <= time.monotonic() - self._saved_at
+        signal, due = processes.largest(self._interruption.received, int(late))
+        if (signal or due) and self._ledger.position.steps:
+            self._ledger.settle()
+            checkpoints.check_finite(self.learner, self._ledger.epoch)
+            self._save()
+        if signal:
+            note(f"Stopped in {self._place()}. Add --resume to go on")
+            self._interruption.received = 0
+            leave(signal)
 
-    def _restore(self) -> None:
-        tensors, history = self.run.read_tensors(LAST)
-
-        def under(prefix: str) -> dict[str, torch.Tensor]:
-            return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-
-        with reporting_damage(self.run.folder / LAST, RuntimeError):
-            self.model.load_state_dict(under("model."))
-            optimization.load_optimizer_tensors(self.model, self.optimizer, under("optimizer."))
-            self.history = [Epoch(**epoch) for epoch in history]
+    def _save(self, best: bool = False) -> None:
+        position, fingerprint = self._ledger.position, self.batches.fingerprint
+        checkpoints.save(self.run, self.learner, self.history, position, fingerprint, best)
+        self._saved_at = time.monotonic()

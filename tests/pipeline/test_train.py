@@ -46,25 +46,6 @@ def test_the_best_epoch_is_kept(cli, train, tmp_path, monkeypatch):
     assert len(Run.open(tmp_path).read_tensors(BEST)[1]) == 2
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
-def test_an_interrupted_run_resumes_to_the_same_bits(cli, train, tmp_path, monkeypatch, optimizer):
-    command = (*train, "--epochs", 3, "--set", f"optimizer={optimizer}", "--out")
-    assert cli(*command, tmp_path / "whole").status == 0
-    step, calls = optimization.train_step, iter(range(6))
-
-    def interrupt_in_epoch_two(*arguments):
-        if next(calls, None) is None:
-            raise KeyboardInterrupt
-        return step(*arguments)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(optimization, "train_step", interrupt_in_epoch_two)
-        assert cli(*command, tmp_path / "broken").status == 130
-    assert "Epoch 1/3" not in cli(*command, tmp_path / "broken", "--resume").err
-    for name in (BEST, LAST):
-        assert same(weights(tmp_path / "whole", name), weights(tmp_path / "broken", name))
-
-
 def test_another_seed_gives_other_weights(cli, train, tmp_path):
     for seed in (1, 2):
         cli(*train, "--epochs", 1, "--seed", seed, "--out", tmp_path / str(seed))

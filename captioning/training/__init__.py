@@ -1,0 +1,1 @@
+"""The parts of the trainer. gridlstm.captioning.trainer puts them together."""

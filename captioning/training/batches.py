@@ -1,0 +1,129 @@
+"""An epoch's batches, divided among the processes and read ahead of the training."""
+
+import collections
+import dataclasses
+import math
+import zlib
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gridlstm.captioning.data import Data
+from gridlstm.captioning.regions import Region
+from gridlstm.captioning.run import Run
+from gridlstm.captioning.training import processes
+from gridlstm.captioning.training.corpus import Corpus
+from gridlstm.models import PackedCaptions, RegionTexts
+
+
+@dataclasses.dataclass(frozen=True)
+class MicroBatch:
+    """What one process takes in one pass.
+
+    A sum over its words or images, times `per_word` or `per_image`, is its share of the mean over
+    the whole batch. So a batch gives the same gradient however it is divided.
+    """
+
+    inputs: Tensor  # features (B,R,S,C), or pixels (B,height,width,3) for the backbone
+    captions: PackedCaptions
+    references: list[list[list[int]]]  # each image's captions, uncut
+    regions: RegionTexts | None
+    per_word: float
+    per_image: float
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        return dataclasses.replace(
+            self,
+            inputs=self.inputs.to(device, non_blocking=True),
+            captions=self.captions.to(device),
+            regions=None if self.regions is None else self.regions.to(device),
+        )
+
+
+Batch = list[MicroBatch]
+
+
+class Batches:
+    """A batch follows from the seed, the epoch and the step alone, so resuming is exact."""
+
+    def __init__(self, run: Run, data: Data, device: torch.device) -> None:
+        self._run, self._data, self._device = run, data, device
+        self._config = run.recipe.training
+        self.rows = data.split("train")
+        self.corpus = Corpus((data.images[row].captions for row in self.rows), run.vocabulary)
+        self.steps_per_epoch = math.ceil(len(self.rows) / self._config.batch_images)
+        captions = (text for row in self.rows for text in data.images[row].captions)
+        self.fingerprint = zlib.crc32("\n".join(captions).encode(errors="replace"))
+
+    def read_ahead(self, epoch: int, first_step: int, pixels: bool) -> Generator[Batch, None, None]:
+        """This process's part of each batch from `first_step` on. Close it to stop the readers."""
+        order = np.random.default_rng([self._config.seed, epoch]).permutation(len(self.rows))
+        size, threads = self._config.batch_images, self._config.reader_threads
+        readers = ThreadPoolExecutor(threads, "gridlstm-reader")
+        pending: collections.deque[Future[Batch]] = collections.deque()
+        try:
+            for start in range(first_step * size, len(order), size):
+                images = order[start : start + size].tolist()
+                pending.append(readers.submit(self._batch, images, epoch, pixels))
+                if len(pending) > 2 * threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            readers.shutdown(cancel_futures=True)
+
+    def _batch(self, images: list[int], epoch: int, pixels: bool) -> Batch:
+        references = {image: self.corpus.captions(image) for image in images}
+        longest = self._run.recipe.text.max_caption_words
+        words = sum(min(len(text), longest) + 1 for own in references.values() for text in own)
+        passes = min(self._config.micro_batches, math.ceil(len(images) / processes.count()))
+        batch = []
+        for own in np.array_split(images[processes.rank() :: processes.count()], passes):
+            # Every process must take part in every pass, even with nothing that counts.
+            taken, weight = (own.tolist(), 1) if len(own) else (images[:1], 0)
+            inputs, regions = self._read([self.rows[image] for image in taken], epoch, pixels)
+            cut = [[text[:longest] for text in references[image]] for image in taken]
+            batch.append(
+                MicroBatch(
+                    self._pinned(inputs),
+                    PackedCaptions.pack(cut),
+                    [references[image] for image in taken],
+                    self._pack(regions),
+                    per_word=weight / words,
+                    per_image=weight / len(images),
+                )
+            )
+        return batch
+
+    def _read(
+        self, rows: list[int], epoch: int, pixels: bool
+    ) -> tuple[Tensor, Sequence[Sequence[Region]]]:
+        data, config = self._data, self._config
+        if pixels and config.finetunes(epoch) and config.finetune_augment:
+            crops = [
+                data.augmented(row, np.random.default_rng([config.seed, epoch, row + 1]))
+                for row in rows
+            ]
+            images, regions = zip(*crops, strict=True)
+            return torch.from_numpy(np.stack(images)), regions
+        if pixels:
+            inputs = torch.from_numpy(np.stack([data.pixels(row) for row in rows]))
+        else:
+            inputs = data.features(rows)
+        needed = self._run.recipe.model.needs_regions
+        return inputs, [data.regions(row) if needed else [] for row in rows]
+
+    def _pack(self, regions: Sequence[Sequence[Region]]) -> RegionTexts | None:
+        if not self._run.recipe.model.needs_regions:
+            return None
+        encode = self._run.vocabulary.encode
+        return RegionTexts.pack([[(encode(r.text), r.box) for r in own] for own in regions])
+
+    def _pinned(self, inputs: Tensor) -> Tensor:
+        if self._device.type != "cuda":
+            return inputs
+        with torch.cuda.device(self._device):  # a new thread would start on the first GPU
+            return inputs.pin_memory()

@@ -1,0 +1,86 @@
+"""The best and the last checkpoint of a run."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.files import reporting_damage
+from gridlstm.captioning.run import BEST, LAST, Run, under
+from gridlstm.captioning.training import processes
+from gridlstm.captioning.training.history import Epoch, Position, diverged
+from gridlstm.captioning.training.learner import Learner
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    tensors: dict[str, Tensor]
+    history: list[Epoch]
+    position: Position
+    scaler: dict[str, Any]
+
+    def load_into(self, learner: Learner, run: Run) -> None:
+        with reporting_damage(run.folder / LAST, RuntimeError):
+            learner.model.load_state_dict(under("model.", self.tensors))
+            learner.load_optimizer(self.tensors)
+            if self.scaler:
+                learner.scaler.load_state_dict(self.scaler)
+
+
+def read_last(run: Run, fingerprint: int) -> Checkpoint | None:
+    """None if the run has yet to reach a checkpoint."""
+    path = run.folder / LAST
+    if not path.exists():
+        # A crash can come between the first epoch's two files. Running it again loses nothing.
+        if (run.folder / BEST).exists() and len(run.read_tensors(BEST)[1]) > 1:
+            raise UserError(
+                f"{run.folder} has no {LAST}, which --resume needs. A new run can start from its "
+                f"best weights, with --init {run.folder}"
+            )
+        return None
+    (tensors, history), progress = run.read_tensors(LAST), run.read_progress(LAST)
+    with reporting_damage(path):
+        if progress.get("captions", fingerprint) != fingerprint:
+            raise UserError(
+                f"{run.folder} was trained on other captions than {run.data_folder} has. "
+                f"A new run can go on from it, with --init {run.folder}"
+            )
+        return Checkpoint(
+            tensors,
+            [Epoch(**epoch) for epoch in history],
+            Position(**progress.get("position", {})),
+            progress.get("scaler", {}),
+        )
+
+
+def check_finite(learner: Learner, epoch: int) -> None:
+    finite = [tensor.isfinite().all() for tensor in learner.state().values()]
+    if not torch.stack([flag.cpu() for flag in finite]).all():
+        raise diverged(epoch)
+
+
+def save(
+    run: Run,
+    learner: Learner,
+    history: list[Epoch],
+    position: Position,
+    fingerprint: int,
+    best: bool,
+) -> None:
+    """Writes the last checkpoint, and if `best` that one too."""
+    epochs = [dataclasses.asdict(epoch) for epoch in history]
+    progress = {
+        "position": dataclasses.asdict(position),
+        "scaler": learner.scaler.state_dict(),
+        "captions": fingerprint,
+    }
+
+    def write() -> None:
+        # The best goes first: if the last is lost, the epoch ends again and writes both.
+        if best:
+            run.write_tensors(BEST, learner.weights(), epochs)
+        run.write_tensors(LAST, learner.state(), epochs, progress)
+
+    processes.on_first(write)

@@ -1,0 +1,73 @@
+"""CIDEr on word ids, fast enough to reward every sampled caption.
+
+It is the CIDEr-D of "CIDEr: Consensus-based Image Description Evaluation", as pycocoevalcap
+computes it, but with document frequencies that are counted once.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+Sentences = Sequence[Sequence[int]]
+
+_ORDERS, _SIGMA = 4, 6.0
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # an n-gram's key is a polynomial in it, modulo 2^64
+
+
+def _ngrams(words: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each order, the key and the sentence of every n-gram in sentences laid end to end."""
+    keys = words = words.astype(np.uint64)
+    sentences = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    for n in range(_ORDERS):
+        if n:
+            keys = keys[:-1] * _MULTIPLIER + words[n:]
+        within = sentences[n:] == sentences[: len(keys)]
+        yield keys[within], sentences[n:][within]
+
+
+def _count_images(keys: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys, and in how many of the ascending `images` each occurs."""
+    order = keys.argsort(kind="stable")
+    keys, images = keys[order], images[order]
+    first = np.ones(len(keys), bool)
+    first[1:] = (keys[1:] != keys[:-1]) | (images[1:] != images[:-1])
+    return np.unique(keys[first], return_counts=True)
+
+
+class Cider:
+    def __init__(self, words: np.ndarray, lengths: np.ndarray, images: np.ndarray) -> None:
+        """`words` holds the references end to end. Each has a length, and an image, ascending."""
+        self._log_images = math.log(len(np.unique(images)))
+        self._tables = []
+        for keys, sentences in _ngrams(words, lengths):
+            keys, counts = _count_images(keys, images[sentences])
+            # An unseen n-gram weighs as much as one seen once, and most are seen once.
+            keys, counts = keys[counts > 1], counts[counts > 1]
+            # With the largest key at its end, no search can run off the table.
+            keys = np.append(keys, np.uint64(2**64 - 1))
+            self._tables.append((keys, np.log(np.append(counts, 1))))
+
+    def _weights(self, order: int, keys: np.ndarray) -> np.ndarray:
+        known, log_counts = self._tables[order]
+        places = known.searchsorted(keys)
+        return self._log_images - np.where(known[places] == keys, log_counts[places], 0)
+
+    def __call__(self, candidates: Sentences, references: Sentences) -> np.ndarray:
+        """The score of each candidate for one image."""
+        sentences, split = [*candidates, *references], len(candidates)
+        lengths = np.array([len(sentence) for sentence in sentences])
+        words = np.fromiter(itertools.chain(*sentences), np.int64)
+        similarity = np.zeros((split, len(references)))
+        for order, (keys, rows) in enumerate(_ngrams(words, lengths)):
+            distinct, columns = np.unique(keys, return_inverse=True)
+            vectors = np.zeros((len(sentences), len(distinct)))
+            np.add.at(vectors, (rows, columns), self._weights(order, distinct)[columns])
+            norms = np.sqrt(np.square(vectors).sum(1))
+            norms[norms == 0] = 1
+            clipped = np.minimum(vectors[:split, None], vectors[split:])
+            similarity += (clipped * vectors[split:]).sum(2) / (norms[:split, None] * norms[split:])
+        bigrams = (lengths - 1).clip(0)  # what pycocoevalcap takes as the length
+        penalty = np.exp(-np.square(bigrams[:split, None] - bigrams[split:]) / (2 * _SIGMA**2))
+        return (similarity * penalty).mean(1) * 10 / _ORDERS

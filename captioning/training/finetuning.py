@@ -1,0 +1,34 @@
+"""Loads a backbone for training, and finds at the start what would stop it days later."""
+
+import torch
+from torch import Tensor, nn
+
+from gridlstm.captioning.backbone import Backbone
+from gridlstm.captioning.data import Data
+from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.run import Run
+
+
+def open_backbone(
+    run: Run, data: Data, device: torch.device, tuned: dict[str, Tensor]
+) -> tuple[Backbone, list[nn.Parameter]]:
+    """The backbone, with `tuned` weights if there are any, and the parameters that it uses."""
+    try:
+        for row, image in enumerate(data.images):
+            if image.split != "test" and not data.path(row).is_file():
+                raise UserError(f"it needs the images, and there is no {data.path(row)}")
+        backbone = Backbone(run.backbone, device, state=tuned or data.backbone_state())
+        features = backbone.module(backbone.batch([data.pixels(data.split("train")[0])]))
+    except UserError as error:
+        if tuned:
+            raise UserError(f"cannot use the fine-tuned backbone: {error}") from error
+        epoch = run.recipe.training.finetune_from_epoch
+        raise UserError(
+            f"cannot fine-tune from epoch {epoch}: {error}. "
+            "--set finetune_from_epoch=0 trains on the stored features alone"
+        ) from error
+    parameters = list(backbone.module.parameters())
+    # DistributedDataParallel would wait for the gradient of an unused head.
+    gradients = torch.autograd.grad(features.sum(), parameters, allow_unused=True)
+    backbone.module.requires_grad_(False)
+    return backbone, [p for p, g in zip(parameters, gradients, strict=True) if g is not None]

@@ -1,0 +1,49 @@
+"""What a run has done so far."""
+
+import dataclasses
+
+from gridlstm.captioning.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Epoch:
+    epoch: int  # from 1
+    loss: float  # the mean over the training steps
+    cider: float | None  # on the validation split, if there is one
+    seconds: float
+    waiting_seconds: float = 0.0  # those of them spent waiting for a batch
+    reward: float | None = None  # the mean CIDEr of the samples, if it was self-critical
+
+    def __str__(self) -> str:
+        figures = {"loss": self.loss, "reward": self.reward, "validation CIDEr": self.cider}
+        known = ", ".join(f"{name} {x:.3f}" for name, x in figures.items() if x is not None)
+        return f"{known}, {self.seconds:.0f} s ({self.waiting_seconds:.1f} s waiting for data)"
+
+
+@dataclasses.dataclass
+class Position:
+    """The part of the next epoch that is done, with sums over its steps."""
+
+    steps: int = 0
+    loss: float = 0.0
+    reward: float = 0.0
+    seconds: float = 0.0
+    waiting_seconds: float = 0.0
+
+
+def best_epoch(history: list[Epoch]) -> Epoch:
+    """The one with the highest CIDEr; among equals, the latest."""
+    return max(history, key=lambda epoch: (epoch.cider or 0.0, epoch.epoch))
+
+
+def epochs_without_gain(history: list[Epoch]) -> int:
+    """How many have been scored since CIDEr first reached its highest."""
+    scores = [epoch.cider for epoch in history if epoch.cider is not None]
+    return len(scores) - 1 - scores.index(max(scores)) if scores else 0
+
+
+def diverged(epoch: int) -> UserError:
+    return UserError(
+        f"training diverged in epoch {epoch}; no checkpoint holds the numbers that are not finite. "
+        "Start again with a lower learning_rate"
+    )

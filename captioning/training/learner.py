@@ -1,0 +1,122 @@
+"""The networks with their optimizer: what a step changes, and a checkpoint holds."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gridlstm.captioning import optimization
+from gridlstm.captioning.backbone import PIXELS, Backbone
+from gridlstm.captioning.data import Data
+from gridlstm.captioning.progress import note
+from gridlstm.captioning.run import TUNED, Run, prefixed, under
+from gridlstm.captioning.training import processes
+from gridlstm.captioning.training.batches import Batch, Batches
+from gridlstm.captioning.training.finetuning import open_backbone
+from gridlstm.captioning.training.objectives import Objective
+from gridlstm.models import CaptioningModel
+
+
+class Learner:
+    def __init__(
+        self,
+        run: Run,
+        data: Data,
+        batches: Batches,
+        model: CaptioningModel,
+        tuned: dict[str, Tensor],
+    ) -> None:
+        """`tuned` holds the weights of a backbone that was fine-tuned before, or nothing."""
+        self.model, self._device = model, model.embedding.weight.device
+        self._config = config = run.recipe.training
+        self._steps_per_epoch = batches.steps_per_epoch
+        self.optimizer = optimization.make_optimizer(model.parameters(), config)
+        self.scaler = torch.amp.GradScaler(self._device.type, enabled=config.precision == "float16")
+
+        self._backbone, self._tunable, self._is_tuned = None, list[nn.Parameter](), bool(tuned)
+        if run.backbone.name == PIXELS and config.finetunes(config.epochs):
+            note(f"The backbone {PIXELS} has no weights, so nothing will be fine-tuned")
+        elif tuned or config.finetunes(config.epochs):
+            self._backbone, self._tunable = open_backbone(run, data, self._device, tuned)
+            self.optimizer.add_param_group({"params": self._tunable})
+        network = self._backbone.module if self._backbone else None
+        self._objective = Objective(model, network, run.recipe, batches.corpus)
+        self._replica: nn.Module = self._objective
+
+    @property
+    def tuned_backbone(self) -> Backbone | None:
+        """The backbone, once the stored features are no longer the ones that it gives."""
+        return self._backbone if self._is_tuned else None
+
+    def begin_epoch(self, epoch: int) -> None:
+        finetunes = bool(self._tunable) and self._config.finetunes(epoch)
+        self._is_tuned |= finetunes
+        for parameter in self._tunable:
+            parameter.requires_grad_(finetunes)
+        if self._replica is self._objective or epoch == self._config.finetune_from_epoch:
+            self._replica = processes.replicate(self._objective)
+
+    def accumulate(self, batch: Batch, epoch: int, step: int) -> tuple[Tensor, float]:
+        """Leaves the whole batch's gradients. Returns this process's share of loss and reward."""
+        self._seed(epoch, step)
+        self.optimizer.zero_grad()
+        dtype = getattr(torch, self._config.precision)
+        total_loss, total_reward = torch.zeros((), device=self._device), 0.0
+        for part in batch:
+            with processes.holding_gradients(self._replica, part is not batch[-1]):
+                with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32):
+                    loss, reward = self._replica(part.to(self._device), epoch, self._is_tuned)
+                # The replicas take the mean of their gradients, and shares must be summed.
+                self.scaler.scale(loss * processes.count()).backward()
+            total_loss += loss.detach()
+            total_reward += reward
+        self.scaler.unscale_(self.optimizer)
+        return total_loss, total_reward
+
+    def update(self, step: int) -> float:
+        """Applies the gradients, and returns the captioner's learning rate at this overall step."""
+        config, total_steps = self._config, self._config.epochs * self._steps_per_epoch
+        rates = (
+            optimization.learning_rate(config, step, total_steps),
+            config.finetune_learning_rate * optimization.rate_factor(config, step, total_steps),
+        )
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
+        optimization.clip_gradients([*self.model.parameters(), *self._tunable], config)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return rates[0]
+
+    def _seed(self, epoch: int, step: int) -> None:
+        """Dropout and sampling follow from the step, so a checkpoint needs no generator's state."""
+        entropy = [self._config.seed, epoch, step, processes.rank()]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
+        # Not torch.manual_seed, which would walk the stack and visit every kind of device.
+        if self._device.type == "cuda":
+            torch.cuda.default_generators[self._device.index].manual_seed(seed)
+        elif self._device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
+
+    def weights(self) -> dict[str, Tensor]:
+        """What captioning needs."""
+        return self.model.state_dict() | self._backbone_weights()
+
+    def state(self) -> dict[str, Tensor]:
+        """What resuming needs."""
+        state = prefixed("model.", self.model.state_dict()) | self._backbone_weights()
+        for prefix, module in self._optimized().items():
+            state |= prefixed(prefix, optimization.optimizer_tensors(module, self.optimizer))
+        return state
+
+    def load_optimizer(self, state: dict[str, Tensor]) -> None:
+        for prefix, module in self._optimized().items():
+            optimization.load_optimizer_tensors(module, self.optimizer, under(prefix, state))
+
+    def _backbone_weights(self) -> dict[str, Tensor]:
+        backbone = self.tuned_backbone
+        return prefixed(TUNED, backbone.module.state_dict()) if backbone else {}
+
+    def _optimized(self) -> dict[str, nn.Module]:
+        tuned = {"backbone_optimizer.": self._backbone.module} if self._backbone else {}
+        return {"optimizer.": self.model, **tuned}

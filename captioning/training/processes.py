@@ -1,0 +1,104 @@
+"""Several processes under torchrun. In a process on its own, each function does the plain thing."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gridlstm.captioning.errors import UserError
+
+T = TypeVar("T")
+
+# The others wait while the first checks the backends or fits the word detector.
+_PATIENCE = datetime.timedelta(hours=6)
+
+
+def _in_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if _in_group() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if _in_group() else 1
+
+
+@contextlib.contextmanager
+def joined(device: torch.device) -> Iterator[torch.device]:
+    """Joins the group that torchrun has started, if it has, and yields this process's device."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "LOCAL_RANK" not in os.environ:
+        yield device
+        return
+    if device.type == "cuda":
+        device, present = (
+            torch.device("cuda", int(os.environ["LOCAL_RANK"])),
+            torch.cuda.device_count(),
+        )
+        if device.index >= present:
+            raise UserError(
+                f"there is no {device} for this process. Use --nproc-per-node {present}"
+            )
+        torch.cuda.set_device(device)
+    # What the hosts tell each other goes through gloo, and so never waits for a GPU.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=_PATIENCE)
+    try:
+        yield device
+    finally:
+        dist.destroy_process_group()
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, by rank."""
+    if not _in_group():
+        return [value]
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def largest(*values: int) -> list[int]:
+    """For each value, the largest that any process has. This is cheap enough for every step."""
+    if not _in_group():
+        return list(values)
+    agreed = torch.tensor(values)
+    dist.all_reduce(agreed, dist.ReduceOp.MAX)
+    return agreed.tolist()
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Runs `work` in the first process. All get its result, or its UserError."""
+    outcome: Any = None
+    if rank() == 0:
+        try:
+            outcome = work()
+        except UserError as error:
+            outcome = error
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome
+
+
+def replicate(module: nn.Module) -> nn.Module:
+    """The module with the first process's weights, and with gradients that are the mean of all."""
+    if not _in_group():
+        return module
+    replica = DistributedDataParallel(module)
+    replica.broadcast_buffers = False  # they have just been sent, and training changes none
+    return replica
+
+
+def holding_gradients(module: nn.Module, hold: bool) -> contextlib.AbstractContextManager[Any]:
+    """If `hold`, the gradients of a replicated module stay here until a later backward pass."""
+    if hold and isinstance(module, DistributedDataParallel):
+        return module.no_sync()
+    return contextlib.nullcontext()

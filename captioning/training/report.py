@@ -1,0 +1,39 @@
+"""What `train` says before its first step."""
+
+import torch
+
+from gridlstm.captioning.data import Data
+from gridlstm.captioning.detector_fit import score_detector
+from gridlstm.captioning.progress import note
+from gridlstm.captioning.run import Run
+from gridlstm.captioning.training import processes
+from gridlstm.models import PRESET_NOTES, CaptioningModel
+
+
+def grid_size(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def announce(run: Run, data: Data, model: CaptioningModel, device: torch.device) -> None:
+    size = sum(parameter.numel() for parameter in model.parameters())
+    together = f", in {processes.count()} processes" if processes.count() > 1 else ""
+    note(
+        f"Training {run.preset} ({size:,} parameters, {len(run.vocabulary):,} words) on "
+        f"{len(data.split('train')):,} images, with the {run.backend} backend on {device}{together}"
+    )
+    paper = PRESET_NOTES[run.preset].features if run.preset in PRESET_NOTES else None
+    if paper and (run.backbone.paper_name, run.feature_shape) != paper:
+        note(
+            f"These features, {grid_size(run.feature_shape)} from {run.backbone}, are not the "
+            f"paper's: `prepare --backbone {paper.backbone}` gives those, {grid_size(paper.shape)}"
+        )
+    if not data.split("val"):
+        note(f"{data.folder} has no validation images, so the last epoch will be kept")
+
+
+def report_detector(run: Run, data: Data, model: CaptioningModel) -> None:
+    if scores := score_detector(model, data, run.vocabulary):
+        note(
+            f"Word detector: mean average precision {scores.detector:.3f} on validation, over "
+            f"{scores.words:,} words; guessing by frequency gets {scores.frequency:.3f}"
+        )
