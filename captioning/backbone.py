@@ -1,7 +1,6 @@
 """Turns images into grids of features, and records how."""
 
 import dataclasses
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.files import sha256_of
 from gridlstm.captioning.grid_network import PIXEL_GRID, PIXEL_PATCH, PIXELS, TOP, GridNetwork
 from gridlstm.captioning.images import Preprocessing
 
@@ -143,7 +143,7 @@ def _choose(name: str, options: BackboneOptions) -> tuple[GridNetwork, BackboneS
         raise UserError(f"--resize must be at least the input's size, {max(crop)}; got {resize[0]}")
     interpolation = config["interpolation"].replace("random", "bicubic")
     steps = Preprocessing(resize, crop, interpolation, tuple(config["mean"]), tuple(config["std"]))
-    digest = hashlib.sha256(options.weights.read_bytes()).hexdigest() if options.weights else None
+    digest = sha256_of(options.weights) if options.weights else None
     return network, BackboneSpec(name, steps, stage, digest)
 
 

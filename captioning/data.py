@@ -1,6 +1,5 @@
-"""The DATA folder: captions, splits and cached features. docs/formats.md has its layout."""
+"""The DATA folder: captions, splits and cached features. docs/data.md has its layout."""
 
-import dataclasses
 import itertools
 import json
 import math
@@ -14,24 +13,24 @@ from torch import Tensor
 
 from gridlstm.captioning.backbone import BackboneSpec
 from gridlstm.captioning.caption_files import CaptionedImage
+from gridlstm.captioning.data_writer import (
+    DTYPE,
+    FEATURES,
+    IMAGES,
+    PROGRESS,
+    REGIONS,
+    VERSION,
+    WEIGHTS,
+    DataWriter,
+    Entry,
+)
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.files import new_folder, read_manifest, reporting_damage, write_manifest
+from gridlstm.captioning.files import new_folder, read_manifest, reporting_damage
 from gridlstm.captioning.images import load_image
 from gridlstm.captioning.regions.region import Region, RegionSpec, regions_within
 from gridlstm.captioning.splits import SPLITS
 
-VERSION = 1
-_FEATURES, _IMAGES, _REGIONS = "features.f16", "images.jsonl", "regions.jsonl"
-_WEIGHTS = "backbone.safetensors"
-_DTYPE = np.dtype("<f2")
-
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    image: CaptionedImage
-    size: tuple[int, int]  # height and width, upright, before the resize
-    features: np.ndarray  # (R,S,C)
-    regions: Sequence[Region] = ()
+__all__ = ["VERSION", "Data", "Entry", "write_data"]
 
 
 class Data:
@@ -41,6 +40,8 @@ class Data:
     """
 
     def __init__(self, folder: Path) -> None:
+        if (folder / PROGRESS).exists() and not (folder / "data.json").exists():
+            raise UserError(f"{folder} is unfinished. Run the same `gridlstm prepare` again")
         manifest = read_manifest(folder, "data", VERSION, "prepare")
         self.folder = folder
         with reporting_damage(folder / "data.json", OverflowError):
@@ -52,15 +53,15 @@ class Data:
             count = int(manifest["images"])
             if len(self.feature_shape) != 3 or min(count, *self.feature_shape) < 1:
                 raise ValueError(f"it has {count} images, with features {self.feature_shape}")
-        self.images, self.sizes = _read_images(folder / _IMAGES, count)
-        with reporting_damage(folder / _FEATURES):
+        self.images, self.sizes = _read_images(folder / IMAGES, count)
+        with reporting_damage(folder / FEATURES):
             shape = (count, *self.feature_shape)
-            have, want = (folder / _FEATURES).stat().st_size, math.prod(shape) * _DTYPE.itemsize
+            have, want = (folder / FEATURES).stat().st_size, math.prod(shape) * DTYPE.itemsize
             if have != want:
                 raise ValueError(f"it has {have} bytes, not {want}")
-            self._features = np.memmap(folder / _FEATURES, _DTYPE, "r", shape=shape)
+            self._features = np.memmap(folder / FEATURES, DTYPE, "r", shape=shape)
         if self.region_spec:
-            self._regions, self._region_starts = _map_lines(folder / _REGIONS, count)
+            self._regions, self._region_starts = _map_lines(folder / REGIONS, count)
 
     def split(self, name: str) -> list[int]:
         """The rows of one split."""
@@ -77,7 +78,7 @@ class Data:
                 f"{self.folder} has no regions. Prepare it with --regions FILE or --regions detect"
             )
         line = self._regions[self._region_starts[row] : self._region_starts[row + 1]]
-        with reporting_damage(self.folder / _REGIONS):
+        with reporting_damage(self.folder / REGIONS):
             return [
                 Region(str(text), (float(x0), float(y0), float(x1), float(y1)), score)
                 for text, (x0, y0, x1, y1), score in json.loads(line.tobytes())
@@ -102,8 +103,8 @@ class Data:
         """The `state` for Backbone, where its weights came from a user's file."""
         if not self.backbone.weights_sha256:
             return None
-        with reporting_damage(self.folder / _WEIGHTS, safetensors.SafetensorError):
-            return safetensors.torch.load_file(self.folder / _WEIGHTS)
+        with reporting_damage(self.folder / WEIGHTS, safetensors.SafetensorError):
+            return safetensors.torch.load_file(self.folder / WEIGHTS)
 
 
 def _read_images(path: Path, count: int) -> tuple[list[CaptionedImage], list[tuple[int, int]]]:
@@ -134,29 +135,19 @@ def _map_lines(path: Path, count: int) -> tuple[np.ndarray, list[int]]:
 
 
 def write_data(
-    folder: Path, entries: Iterable[Entry], backbone: BackboneSpec, image_folder: Path
+    folder: Path,
+    entries: Iterable[Entry],
+    backbone: BackboneSpec,
+    image_folder: Path,
+    *,
+    regions: RegionSpec | None = None,
 ) -> Data:
     """Streams the entries to disk. The folder appears only once it is whole."""
-    with new_folder(folder) as scratch:
-        count, shape = 0, None
-        with (
-            (scratch / _FEATURES).open("wb") as features,
-            (scratch / _IMAGES).open("w", encoding="utf-8") as images,
-        ):
-            for entry in entries:
-                features.write(entry.features.astype(_DTYPE, copy=False).tobytes())
-                record = dataclasses.asdict(entry.image) | {"size": entry.size}
-                images.write(json.dumps(record) + "\n")
-                count, shape = count + 1, entry.features.shape
-        if not count:
-            raise UserError(f"no image in {image_folder} could be read")
-        write_manifest(
-            scratch,
-            "data",
-            VERSION,
-            images=count,
-            feature_shape=shape,
-            backbone=dataclasses.asdict(backbone),
-            image_folder=str(image_folder.resolve()),
-        )
+    with (
+        new_folder(folder) as scratch,
+        DataWriter(scratch, backbone, image_folder, regions) as writer,
+    ):
+        for entry in entries:
+            writer.write([entry])
+        writer.finish()
     return Data(folder)

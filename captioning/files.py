@@ -1,7 +1,7 @@
-"""Reading users' text, and writing our own files so that a crash loses nothing."""
+"""Reading our own files, and writing them so that a crash loses nothing."""
 
-import codecs
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -11,45 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from gridlstm.captioning.errors import UserError
-
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it begins with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+from gridlstm.captioning.readers.text import parse_json, read_text
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, or else Windows-1252. Every line ending becomes a newline."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    encodings = [name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)][:1]
-    if not encodings and b"\0" in raw[:2]:  # UTF-16 without a mark, starting with an ASCII letter
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        with contextlib.suppress(UnicodeError):
-            text = raw.decode(encoding)
-            if "\0" not in text:
-                return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8")
-
-
-def parse_json(text: str, path: Path) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from error
-    except RecursionError as error:
-        raise UserError(f"{path} is nested too deeply to read") from error
-
-
-def parse_json_values(text: str, path: Path) -> list[Any]:
-    """The one value of a JSON file, or all those of a JSON Lines file."""
-    return [parse_json(text, path)]
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def write_by_rename(path: Path, content: bytes) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,6 +18,11 @@ Box = tuple[float, float, float, float]  # x0, y0, x1, y1, as fractions of a wid
 MOST_PIXELS = 170_000_000  # just under where Pillow refuses a file
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff"}
 _ORIENTATION = "gridlstm.orientation"  # in a loaded image's `info`: the EXIF turn that was undone
+
+
+def name_key(name: str) -> str:
+    """The same for the spellings of a path that Windows or macOS take for one file."""
+    return unicodedata.normalize("NFC", name.strip().replace("\\", "/").casefold())
 
 
 def find_images(paths: Iterable[Path]) -> list[Path]:

@@ -1,23 +1,35 @@
-"""Makes a DATA folder from a caption file and its images."""
+"""Makes a DATA folder from caption files and their images."""
 
-from collections.abc import Iterator
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from gridlstm.captioning.backbone import Backbone
-from gridlstm.captioning.caption_files import CaptionedImage, read_captions
-from gridlstm.captioning.data import Data, Entry, write_data
+from gridlstm.captioning.backbone import Backbone, BackboneOptions
+from gridlstm.captioning.caption_files import CaptionedImage
+from gridlstm.captioning.data import Data
+from gridlstm.captioning.data_writer import DataWriter, Entry, check_writable
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.files import check_unused
 from gridlstm.captioning.images import load_image
 from gridlstm.captioning.progress import note, progress_bar
-from gridlstm.captioning.splits import assign_splits, limit_images
+from gridlstm.captioning.regions import Region, RegionSource
+from gridlstm.captioning.regions.region_file import RegionFile
+from gridlstm.captioning.selection import Selection, Source, select_images
 
 _BATCH = {"cpu": 4, "cuda": 64}  # a CPU is fastest while a batch's activations stay in its cache
-_MOST_NAMED = 10
+
+
+class _Decoded(NamedTuple):
+    image: CaptionedImage
+    size: tuple[int, int]
+    pixels: np.ndarray
+    regions: list[Region]
 
 
 def prepare(
@@ -29,66 +41,97 @@ def prepare(
     limit: int | None = None,
     seed: int = 0,
 ) -> Data:
-    check_unused(out)
-    listed = read_captions(captions)
-    images = [image for image in listed if image.captions]
-    if not images:
-        raise UserError(f"{captions} has no captions")
-    _report_skipped("without a caption", [image for image in listed if not image.captions])
-    found = _existing(images, image_folder)
-    images = assign_splits(found, seed)
-    if len(images) < len(found):
-        note(f"Left out {len(found) - len(images)} images that no split list names")
-    if limit is not None:
-        images = limit_images(images, limit, seed)
-
-    backbone = Backbone(backbone_name, device)
-    entries = _extract(images, image_folder, backbone, _BATCH.get(device.type, _BATCH["cuda"]))
-    return write_data(out, entries, backbone.spec, image_folder)
+    """`prepare_sources` for one caption file."""
+    return prepare_sources(
+        [Source(captions, image_folder)], out, backbone_name, device, limit, seed
+    )
 
 
-def _report_skipped(why: str, images: list[CaptionedImage]) -> None:
-    if images:
-        names = ", ".join(image.file for image in images[:_MOST_NAMED])
-        more = f" and {len(images) - _MOST_NAMED} more" if len(images) > _MOST_NAMED else ""
-        note(f"Skipped {len(images)} of the images, {why}: {names}{more}")
+def prepare_sources(
+    sources: Sequence[Source],
+    out: Path,
+    backbone_name: str,
+    device: torch.device,
+    limit: int | None = None,
+    seed: int = 0,
+    *,
+    backbone_options: BackboneOptions | None = None,
+    regions: RegionSource | None = None,
+    workers: int | None = None,
+    batch_size: int | None = None,
+) -> Data:
+    """Continues `out` if the same call left it unfinished."""
+    check_writable(out)
+    chosen = select_images(sources, limit, seed)
+    plan: list[object] = [vars(image) for image in chosen.images]
+    if isinstance(regions, RegionFile):
+        regions.check_covers([chosen.folder / image.file for image in chosen.images])
+        plan.append(regions.sha256)
+    backbone = Backbone(backbone_name, device, options=backbone_options)
+    weights = backbone.module.state_dict() if backbone.spec.weights_sha256 else None
 
-
-def _existing(images: list[CaptionedImage], folder: Path) -> list[CaptionedImage]:
-    if not folder.is_dir():
-        raise UserError(f"there is no folder of images {folder}")
-    found: list[CaptionedImage] = []
-    missing: list[CaptionedImage] = []
-    for image in images:
-        (found if (folder / image.file).is_file() else missing).append(image)
-    if len(missing) > len(found):
-        raise UserError(
-            f"{len(missing)} of {len(images)} images are missing, such as "
-            f"{folder / missing[0].file}. Check --images"
+    with DataWriter(out, backbone.spec, chosen.folder, regions and regions.spec, plan) as writer:
+        writer.check_space(
+            len(chosen.images) - writer.done,
+            backbone.feature_shape(),
+            sum(tensor.nbytes for tensor in (weights or {}).values()),
         )
-    _report_skipped(f"not found in {folder}", missing)
-    return found
+        if writer.done:
+            note(f"Continuing {out} after {writer.done:,} of {len(chosen.images):,} images")
+        batch_size = batch_size or _BATCH.get(device.type, _BATCH["cuda"])
+        _extract(chosen, backbone, regions, writer, workers or torch.get_num_threads(), batch_size)
+        writer.finish(chosen.skipped, weights)
+    return Data(out)
 
 
 def _extract(
-    images: list[CaptionedImage], folder: Path, backbone: Backbone, batch_size: int
-) -> Iterator[Entry]:
-    def decode(image: CaptionedImage) -> tuple[CaptionedImage, tuple[int, int], np.ndarray] | None:
-        try:
-            picture = load_image(folder / image.file)
-        except UserError as error:
-            note(f"Skipped an image: {error}")
-            return None
-        return image, (picture.height, picture.width), backbone.spec.preprocessing.apply(picture)
+    chosen: Selection,
+    backbone: Backbone,
+    regions: RegionSource | None,
+    writer: DataWriter,
+    workers: int,
+    batch_size: int,
+) -> None:
+    steps = backbone.spec.preprocessing
 
+    def decode(image: CaptionedImage) -> _Decoded | UserError:
+        path = chosen.folder / image.file
+        try:
+            picture = load_image(path)
+        except UserError as error:
+            return error
+        found = regions.regions(picture, path, steps) if regions else []
+        return _Decoded(image, (picture.height, picture.width), steps.apply(picture), found)
+
+    left = chosen.images[writer.done :]
     with (
-        ThreadPoolExecutor(torch.get_num_threads()) as pool,
-        progress_bar("Features", len(images)) as advance,
+        contextlib.closing(_read_ahead(decode, left, workers, batch_size + workers)) as results,
+        progress_bar("Features", len(left)) as advance,
     ):
-        for start in range(0, len(images), batch_size):
-            batch = images[start : start + batch_size]
-            if decoded := [item for item in pool.map(decode, batch) if item]:
-                features = backbone([pixels for _, _, pixels in decoded]).cpu().numpy()
-                for (image, size, _), grid in zip(decoded, features, strict=True):
-                    yield Entry(image, size, grid)
+        while batch := list(itertools.islice(results, batch_size)):
+            good = [item for item in batch if isinstance(item, _Decoded)]
+            unreadable = [str(item) for item in batch if isinstance(item, UserError)]
+            for reason in unreadable:
+                note(f"Skipped an image: {reason}")
+            grids = backbone([item.pixels for item in good]).cpu().numpy() if good else []
+            pairs = zip(good, grids, strict=True)
+            writer.write([Entry(d.image, d.size, grid, d.regions) for d, grid in pairs], unreadable)
             advance(len(batch))
+
+
+def _read_ahead(
+    decode: Callable[[CaptionedImage], _Decoded | UserError],
+    images: Sequence[CaptionedImage],
+    workers: int,
+    ahead: int,
+) -> Generator[_Decoded | UserError, None, None]:
+    """In order, and only `ahead` images early. Threads will do, as Pillow releases the GIL."""
+    pool = ThreadPoolExecutor(workers)
+    try:
+        futures = (pool.submit(decode, image) for image in images)
+        waiting = collections.deque(itertools.islice(futures, ahead))
+        while waiting:
+            waiting.extend(itertools.islice(futures, 1))
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import unicodedata
 from typing import Any
 
 from gridlstm.captioning.errors import UserError
@@ -10,8 +11,8 @@ from gridlstm.captioning.errors import UserError
 
 @functools.lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """ "File Name", "fileName" and "file_name" are all "filename"."""
-    return re.sub(r"[\W_]+", "", name).casefold()
+    """File Name, fileName and file_name are all filename."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def lookup(record: Any, *names: str) -> Any:
@@ -44,3 +45,10 @@ def number(value: Any, what: str, where: str) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise UserError(f"{where}: {what} must be a number; got {value!r:.60}")
+
+
+def whole_id(value: Any) -> int | str | None:
+    """An image's id: a number if it is one, even after a spreadsheet made it 7.0 or "7"."""
+    text = str(value).strip() if type(value) in (int, float, str) else ""
+    whole = re.fullmatch(r"([0-9]{1,18})(\.0*)?", text)
+    return int(whole[1]) if whole else text or None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,14 +30,17 @@ class Detector(RegionSource):
         self.spec, self._device = RegionSpec(DETECT, name, threshold), device
         self._processor, self._model = _load(name)
         self._model.eval().to(device)
+        self._turn = (
+            threading.Lock()
+        )  # `prepare` calls from its workers, and one call fills the cores
 
     @torch.no_grad()
     def find(self, image: Image.Image, file: str | os.PathLike[str] | None) -> list[Region]:
         # One at a time: padding to a batch's size would make results depend on the neighbours.
         inputs = self._processor(images=image, return_tensors="pt", **self._size(image))
-        (found,) = self._processor.post_process_object_detection(
-            self._model(**inputs.to(self._device)), threshold=self.spec.threshold
-        )
+        with self._turn:
+            outputs = self._model(**inputs.to(self._device))
+        (found,) = self._processor.post_process_object_detection(outputs, self.spec.threshold)
         names = self._model.config.id2label
         columns = (found[key].tolist() for key in ("labels", "boxes", "scores"))
         regions = [

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,9 +10,11 @@ import numpy as np
 from PIL import Image
 
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.files import parse_json_values, read_text
-from gridlstm.captioning.images import stored_size, upright_box
+from gridlstm.captioning.files import sha256_of
+from gridlstm.captioning.images import name_key, stored_size, upright_box
+from gridlstm.captioning.progress import note
 from gridlstm.captioning.readers.records import field, lookup, number
+from gridlstm.captioning.readers.text import parse_json_values, read_text
 from gridlstm.captioning.regions.region import FILE, Region, RegionSource, RegionSpec
 
 DEFAULT_LOGIT = 1.0  # section 3.4 of the BiGrid paper
@@ -28,6 +30,7 @@ class RegionFile(RegionSource):
         if threshold is not None and not math.isfinite(threshold):
             raise UserError(f"--region-threshold must be a number; got {threshold}")
         values = parse_json_values(read_text(path), path)
+        self.sha256 = sha256_of(path)
         document = values[0] if len(values) == 1 else values
         self._longer_side = None
         if lookup(document, "results") is not None:
@@ -54,18 +57,38 @@ class RegionFile(RegionSource):
         if not self._listed:
             raise UserError(f"{path} lists no images")
 
-    def listed_as(self, file: str | os.PathLike[str] | None) -> str | None:
+    def _listed_as(self, file: str | os.PathLike[str] | None) -> str | None:
         """The name under which this file lists an image."""
         if file is None or not (parts := _parts(os.fspath(file))):
             return None
         names = [*("/".join(parts[at:]) for at in range(len(parts))), PurePosixPath(parts[-1]).stem]
         return next((name for name in names if name in self._listed), None)
 
+    def check_covers(self, images: Sequence[Path]) -> None:
+        """Refuses a file that is about other images, or that cannot tell two of these apart."""
+        owners: dict[str, Path] = {}
+        for image in images:
+            name = self._listed_as(image)
+            if name is not None and owners.setdefault(name, image) != image:
+                raise UserError(
+                    f"{self.spec.name} has regions for {name}, which could be {owners[name]} or "
+                    f"{image}. Put their folders in its names"
+                )
+        if not owners:
+            raise UserError(
+                f"{self.spec.name} has regions for none of the images: it has names such as "
+                f"{next(iter(self._listed))!r}, and they have names such as {images[0].name!r}"
+            )
+        if unlisted := len(images) - len(owners):
+            note(
+                f"{self.spec.name} does not list {unlisted:,} of the images, so they get no regions"
+            )
+
     def knows(self, file: str | os.PathLike[str] | None) -> bool:
-        return self.listed_as(file) is not None
+        return self._listed_as(file) is not None
 
     def find(self, image: Image.Image, file: str | os.PathLike[str] | None) -> list[Region]:
-        if (name := self.listed_as(file)) is None:
+        if (name := self._listed_as(file)) is None:
             return []
         # Neither source turns an image by its EXIF tag.
         size = stored_size(image)
@@ -83,7 +106,7 @@ class RegionFile(RegionSource):
 
 
 def _parts(name: str) -> tuple[str, ...]:
-    return PurePosixPath(name.strip().replace("\\", "/").lstrip("/").casefold()).parts
+    return PurePosixPath(name_key(name).lstrip("/")).parts
 
 
 def _read_densecap(document: Any, path: Path, threshold: float) -> Iterator[_Listing]:
