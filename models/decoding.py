@@ -16,6 +16,10 @@ Features = Tensor | Sequence[Tensor]
 Regions = RegionTexts | Sequence[RegionTexts | None] | None
 
 
+class NotANumberError(ValueError):
+    """A model gave NaN, as it does once training has diverged."""
+
+
 class Decoder(Protocol):
     """A state holds K captions an image, and has `select(images, parents)` to rearrange them.
 
@@ -49,7 +53,9 @@ def log_probabilities(logits: Tensor) -> Tensor:
 
 def check_numbers(log_p: Tensor) -> None:
     if log_p.isnan().any():
-        raise ValueError("the model's probabilities are NaN: check its weights and the features")
+        raise NotANumberError(
+            "the model's probabilities are NaN: check its weights and the features"
+        )
 
 
 def forbid(log_p: Tensor, length: int, config: DecodingConfig) -> Tensor:
