@@ -1,112 +1,137 @@
 """Scores captions with pycocoevalcap's scorers, one by one, since COCOEvalCap downloads SPICE."""
 
+import contextlib
+import importlib.util
 import itertools
+import math
 import shutil
-import subprocess
-from collections.abc import Sequence
-from pathlib import Path
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
 
+from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.evaluation import java
+from gridlstm.captioning.evaluation.java import Texts
 from gridlstm.captioning.progress import note
-from gridlstm.captioning.vocabulary import tokenize
+from gridlstm.captioning.vocabulary import SCORING_RULES, separate_characters, tokenize
 
 References = Sequence[Sequence[str]]
-_Texts = dict[int, list[str]]
-_JAVA_SECONDS = 1800
+_Tokenizer = Callable[[Sequence[str]], list[str]]
 
 
-def _pair(candidates: Sequence[str], references: References) -> tuple[_Texts, _Texts]:
-    """References and candidates as the scorers take them."""
-    return dict(enumerate(map(list, references))), {at: [c] for at, c in enumerate(candidates)}
+def _plain(captions: Sequence[str]) -> list[str]:
+    return [" ".join(tokenize(caption, SCORING_RULES)) for caption in captions]
 
 
-def _plain(caption: str) -> str:
-    return " ".join(tokenize(caption))
-
-
-def plain_cider(candidates: Sequence[str], references: References) -> float:
-    """CIDEr with the vocabulary's own tokenizer, so that training never needs Java."""
-    from pycocoevalcap.cider.cider import Cider
-
-    pair = _pair([_plain(c) for c in candidates], [[_plain(r) for r in own] for own in references])
-    return float(Cider().compute_score(*pair)[0])
+def _letters(text: str) -> set[str]:
+    """With vowel signs, but without the marks that only choose the look of an emoji."""
+    letters = set(unicodedata.normalize("NFKD", text).casefold()) - {"\ufe0e", "\ufe0f"}
+    return {c for c in letters if unicodedata.category(c) in ("Ll", "Lo", "Lm", "Mn", "Mc")}
 
 
 def _treebank(captions: Sequence[str]) -> list[str]:
-    """pycocoevalcap's tokenizer, run through a pipe: its own wrapper writes into site-packages."""
-    from pycocoevalcap.tokenizer import ptbtokenizer
+    """pycocoevalcap's tokens, except where they cannot serve.
 
-    jar = Path(ptbtokenizer.__file__).with_name(ptbtokenizer.STANFORD_CORENLP_3_4_1_JAR)
-    tool = ["edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase"]
-    # A line break of any kind inside a caption would move all later ones to the wrong image.
-    text = "".join(" ".join(caption.split()) + "\n" for caption in captions)
-    done = subprocess.run(
-        ["java", "-Dfile.encoding=UTF-8", "-cp", str(jar), *tool],
-        input=text.encode(errors="replace"),
-        capture_output=True,
-        check=True,
-        timeout=_JAVA_SECONDS,
+    It takes a sentence without spaces for one word, and deletes the letters that it does not know,
+    such as the vowel signs of Kannada and Sinhala.
+    """
+    texts = java.treebank(captions)
+    for at, caption in enumerate(captions):
+        if not caption.isascii():
+            (plain,) = _plain([caption])
+            if separate_characters(caption) != caption or _letters(plain) - _letters(texts[at]):
+                texts[at] = plain
+    return texts
+
+
+def _pair(
+    candidates: Sequence[str], references: References, tokenizer: _Tokenizer
+) -> tuple[Texts, Texts]:
+    """References and candidates as the scorers take them.
+
+    In two passes, as pycocoevalcap does: how "plan B." is split depends on the caption after it.
+    """
+    texts = iter(tokenizer(list(itertools.chain(*references))))
+    return (
+        {at: [next(texts) for _ in own] for at, own in enumerate(references)},
+        {at: [text] for at, text in enumerate(tokenizer(candidates))},
     )
-    lines = done.stdout.decode().split("\n")[:-1]
-    if len(lines) != len(captions):
-        raise ValueError(f"it gave {len(lines)} lines for {len(captions)} captions")
-    dropped = set(ptbtokenizer.PUNCTUATIONS)
-    return [" ".join(w for w in line.rstrip().split(" ") if w not in dropped) for line in lines]
 
 
-def _meteor(references: _Texts, candidates: _Texts) -> float:
-    from pycocoevalcap.meteor import meteor
-
-    scorer = meteor.Meteor()
-    try:
-        # Started again in English: elsewhere, it prints numbers that it cannot read back.
-        scorer.meteor_p.kill()
-        scorer.meteor_p.communicate()
-        scorer.meteor_p = subprocess.Popen(
-            ["java", "-Duser.language=en", "-Duser.country=US", *scorer.meteor_cmd[1:]],
-            cwd=Path(meteor.__file__).parent,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
-        return float(scorer.compute_score(references, candidates)[0])
-    finally:
-        if scorer.lock.locked():  # after an error, its destructor would wait for this forever
-            scorer.lock.release()
-        scorer.meteor_p.kill()
-        scorer.meteor_p.communicate()
-
-
-def score(candidates: Sequence[str], references: References) -> dict[str, float]:
-    """BLEU 1-4, METEOR, ROUGE-L and CIDEr under pycocoevalcap's keys; without Java, no METEOR."""
+def _bleu(references: Texts, candidates: Texts) -> list[float]:
     from pycocoevalcap.bleu.bleu import Bleu
-    from pycocoevalcap.cider.cider import Cider
+
+    return Bleu(4).compute_score(references, candidates, verbose=0)[0]
+
+
+def _rouge(references: Texts, candidates: Texts) -> float:
     from pycocoevalcap.rouge.rouge import Rouge
 
-    raw = [*candidates, *itertools.chain(*references)]
-    try:
-        texts, has_java = iter(_treebank(raw)), True
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        cause = (
-            f"Java's tokenizer failed ({error})"
-            if shutil.which("java")
-            else "Java is not installed"
-        )
-        note(
-            f"{cause}, so there is no METEOR. The other scores drop punctuation instead of "
-            "splitting at it, and differ slightly from published ones"
-        )
-        texts, has_java = map(_plain, raw), False
-    pair = _pair(
-        [next(texts) for _ in candidates], [[next(texts) for _ in own] for own in references]
-    )
+    return float(Rouge().compute_score(references, candidates)[0])
 
-    bleu = Bleu(4).compute_score(*pair, verbose=0)[0]
-    scores = {f"Bleu_{n}": float(value) for n, value in enumerate(bleu, 1)}
-    if has_java:
-        try:
-            scores["METEOR"] = _meteor(*pair)
-        except (OSError, ValueError) as error:
-            note(f"METEOR failed, and is left out: {error}")
-    scores["ROUGE_L"] = float(Rouge().compute_score(*pair)[0])
-    scores["CIDEr"] = float(Cider().compute_score(*pair)[0])
+
+def _cider(references: Texts, candidates: Texts) -> float:
+    from pycocoevalcap.cider.cider import Cider
+
+    if not any(itertools.chain(*references.values())):  # it would fail on an empty max()
+        return 0.0
+    return float(Cider().compute_score(references, candidates)[0])
+
+
+def plain_cider(candidates: Sequence[str], references: References) -> float:
+    """CIDEr with our own tokenizer, so that training never needs Java."""
+    return _cider(*_pair(candidates, references, _plain))
+
+
+def check_installed() -> None:
+    if importlib.util.find_spec("pycocoevalcap") is None:
+        raise UserError("scoring needs the package pycocoevalcap, which is not installed")
+
+
+@contextlib.contextmanager
+def _left_out_on_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever goes wrong in one scorer, the others stand
+        note(f"{name} failed, and is left out: {error}")
+
+
+def score(
+    candidates: Sequence[str], references: References, *, spice: bool = False
+) -> dict[str, float]:
+    """BLEU 1-4, METEOR, ROUGE-L and CIDEr under pycocoevalcap's keys, and SPICE on request.
+
+    `references[at]` are those of `candidates[at]`. A metric that fails or lacks Java is left out,
+    with a note on stderr.
+    """
+    check_installed()
+    if not 0 < len(candidates) == len(references):
+        raise UserError(f"got {len(candidates)} captions, and references for {len(references)}")
+    if any(isinstance(own, str) or not own for own in references):
+        raise UserError("each caption needs a list of at least one reference")
+    if len(candidates) == 1:
+        note("CIDEr is 0 for a single image: it weighs words by how few images they describe")
+
+    scorers = {"METEOR": java.meteor, "ROUGE_L": _rouge, "CIDEr": _cider}
+    if spice:
+        scorers["SPICE"] = java.spice
+    try:
+        pair = _pair(candidates, references, _treebank)
+    except (OSError, java.JavaError) as error:
+        broken = shutil.which("java")
+        cause = f"Java's tokenizer failed ({error})" if broken else "Java is not installed"
+        note(
+            f"{cause}, so there is no {'METEOR or SPICE' if spice else 'METEOR'}. The other scores "
+            'use a plainer tokenizer, which drops punctuation inside words ("man\'s t-shirt" '
+            'becomes "mans tshirt"), and differ slightly from published ones'
+        )
+        pair, scorers = _pair(candidates, references, _plain), {"ROUGE_L": _rouge, "CIDEr": _cider}
+
+    scores: dict[str, float] = {}
+    with _left_out_on_failure("BLEU"):
+        scores |= {f"Bleu_{n}": value for n, value in enumerate(_bleu(*pair), 1)}
+    for name, scorer in scorers.items():
+        with _left_out_on_failure(name):
+            if not math.isfinite(value := scorer(*pair)):
+                raise ValueError(f"it gave {value}")
+            scores[name] = value
     return scores

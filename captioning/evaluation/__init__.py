@@ -1,0 +1,1 @@
+"""Results files, the scorers that need Java, and pictures and analyses of attention."""

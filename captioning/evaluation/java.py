@@ -1,0 +1,138 @@
+"""Runs pycocoevalcap's Java programs: its tokenizer, METEOR and SPICE.
+
+Its own wrappers write into site-packages, print to stdout, follow the locale, and can wait forever.
+"""
+
+import contextlib
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from gridlstm.captioning.progress import note
+
+Texts = dict[int, list[str]]  # each image's captions, tokenized, as the scorers take them
+
+# In another locale, METEOR cannot read back the numbers that it prints.
+_JAVA = ("java", "-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8")
+# Far more than they need: these only end a program that has hung.
+_SECONDS_TO_START, _SECONDS_A_CAPTION = 300.0, 0.05
+_SPICE_SECONDS_A_CAPTION = 2.0
+# Any of these inside a caption would move all later captions to the wrong image.
+_LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
+
+
+class JavaError(RuntimeError):
+    """A Java program stopped, hung, or gave an answer that cannot be right."""
+
+
+def _cause(stderr: bytes) -> str:
+    """The last line of a Java program's complaint that is not part of a stack trace."""
+    lines = [line for line in stderr.decode(errors="replace").splitlines() if line[:1].strip()]
+    return lines[-1][:200] if lines else "Java stopped without a message"
+
+
+def _run(
+    arguments: Sequence[object], seconds: float, text: str = ""
+) -> subprocess.CompletedProcess[bytes]:
+    try:
+        return subprocess.run(
+            [*_JAVA, *map(str, arguments)],
+            input=text.encode(errors="replace"),
+            capture_output=True,
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise JavaError(f"Java did not finish in {seconds:.0f} s") from error
+
+
+def treebank(captions: Sequence[str]) -> list[str]:
+    """Each caption's Penn Treebank tokens, in lower case and without punctuation."""
+    from pycocoevalcap.tokenizer import ptbtokenizer
+
+    jar = Path(ptbtokenizer.__file__).with_name(ptbtokenizer.STANFORD_CORENLP_3_4_1_JAR)
+    done = _run(
+        ["-cp", jar, "edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase"],
+        _SECONDS_TO_START + _SECONDS_A_CAPTION * len(captions),
+        "\n".join(_LINE_BREAKS.sub(" ", caption) for caption in captions),
+    )
+    if done.returncode:
+        raise JavaError(_cause(done.stderr))
+    lines = done.stdout.decode(errors="replace").split("\n")
+    if len(lines) != len(captions):
+        raise JavaError(f"it gave {len(lines)} lines for {len(captions)} captions")
+    dropped = set(ptbtokenizer.PUNCTUATIONS)
+    return [" ".join(w for w in line.rstrip().split(" ") if w not in dropped) for line in lines]
+
+
+def meteor(references: Texts, candidates: Texts) -> float:
+    from pycocoevalcap.meteor import meteor as wrapper
+
+    class Scorer(wrapper.Meteor):
+        """The wrapper's conversation, with a process that we start and end."""
+
+        def __init__(self, process: subprocess.Popen[bytes]) -> None:
+            self.meteor_p, self.lock = process, threading.Lock()
+
+        def __del__(self) -> None:
+            """The inherited one waits for a lock that an error leaves taken."""
+
+    jar = Path(wrapper.__file__).with_name(wrapper.METEOR_JAR)
+    command = [*_JAVA, "-Xmx2G", "-jar", str(jar), "-", "-", "-stdio", "-l", "en", "-norm"]
+    seconds = _SECONDS_TO_START + _SECONDS_A_CAPTION * sum(map(len, references.values()))
+    with tempfile.TemporaryFile() as stderr:  # a pipe that nobody reads would fill, and block it
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr
+        )
+        hung = threading.Event()
+
+        def give_up() -> None:
+            hung.set()
+            process.kill()
+
+        watchdog = threading.Timer(seconds, give_up)
+        watchdog.start()
+        try:
+            return float(Scorer(process).compute_score(references, candidates)[0])
+        except (OSError, ValueError) as error:
+            stderr.seek(0)
+            raise JavaError(
+                f"Java did not finish in {seconds:.0f} s"
+                if hung.is_set()
+                else _cause(stderr.read())
+            ) from error
+        finally:
+            watchdog.cancel()
+            with contextlib.suppress(BrokenPipeError), process:
+                process.kill()
+
+
+def spice(references: Texts, candidates: Texts) -> float:
+    """On first use, pycocoevalcap downloads Stanford's parser into its own folder."""
+    from pycocoevalcap.spice import spice as wrapper
+
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
+            wrapper.get_stanford_models()
+        except OSError as error:
+            raise JavaError(f"cannot fetch Stanford's parser: {error}") from error
+    jar = Path(wrapper.__file__).with_name(wrapper.SPICE_JAR)
+    seconds = _SECONDS_TO_START + _SPICE_SECONDS_A_CAPTION * sum(map(len, references.values()))
+    job = [{"image_id": at, "test": candidates[at][0], "refs": references[at]} for at in references]
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "captions.json"), Path(folder, "scores.json")
+        source.write_text(json.dumps(job), encoding="utf-8")
+        done = _run(["-Xmx8G", "-jar", jar, source, "-out", target], seconds)
+        if not done.returncode:
+            images = json.loads(target.read_bytes())
+            return statistics.fmean(image["scores"]["All"]["f"] for image in images)
+    # It formats that file with a JavaScript engine, which Java 15 removed, but prints a mean first.
+    if printed := re.search(rb"f-score:\s*(\d\.\d+)", done.stdout):
+        note("SPICE has three decimals only: for more, it needs Java 14 or older")
+        return float(printed[1])
+    raise JavaError(_cause(done.stderr))

@@ -1,0 +1,205 @@
+"""The scores against pycocoevalcap's own pipeline, and what happens when its programs fail."""
+
+import json
+import shutil
+import sys
+import urllib.error
+
+import pytest
+
+from gridlstm.captioning import UserError, metrics
+from gridlstm.captioning.caption_files import read_captions
+from gridlstm.captioning.evaluation import java
+
+pytest.importorskip("pycocoevalcap")
+needs_java = pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
+
+PAIRS = [
+    ("a dog runs on the grass", ["A dog runs on the green grass .", "The dog (brown) is running."]),
+    ("a man's red T-shirt", ["A man in a red t-shirt, smiling", "The man's shirt is red"]),
+    ("two children play ❤️", ["Two children play in a café!", "Kids playing ||| ½ price, $5"]),
+    ("a sign with the letter B.", ["A sign with the letter B.", "The letter B. on a sign"]),
+    ("...", ["A cat sleeps", "!"]),
+    ("собака бежит", ["Собака бежит по траве.", "एक कुत्ता दौड़ता है।"]),
+    ("", ["Nothing to say about plan B."]),
+]
+CANDIDATES, REFERENCES = map(list, zip(*PAIRS, strict=True))
+KEYS = ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr"]
+PYTHON_KEYS = [key for key in KEYS if key != "METEOR"]
+
+
+@pytest.fixture(autouse=True)
+def _no_download(monkeypatch):
+    monkeypatch.setattr("pycocoevalcap.spice.spice.get_stanford_models", lambda: print("Done."))
+
+
+@pytest.fixture
+def fake_java(monkeypatch, tmp_path):
+    """Installs the only `java`: a shell command for each of the three programs."""
+
+    def install(tokenizer="cat", meteor="exit 1", spice="exit 1"):
+        cases = f"*PTBTokenizer*) {tokenizer};; *meteor-*) {meteor};; *spice-*) {spice};;"
+        script = tmp_path / "java"
+        script.write_text(f'#!/bin/sh\nPATH=/usr/bin:/bin\ncase "$*" in {cases} esac\n')
+        script.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+
+    return install
+
+
+def official(candidates, references, monkeypatch):
+    """COCOEvalCap itself, with a stand-in for SPICE."""
+    from pycocoevalcap import eval as pipeline
+    from pycocotools.coco import COCO
+
+    truth = COCO()
+    truth.dataset = {
+        "info": {},
+        "images": [{"id": at} for at in range(len(references))],
+        "annotations": [
+            {"id": (at, n), "image_id": at, "caption": caption}
+            for at, own in enumerate(references)
+            for n, caption in enumerate(own)
+        ],
+    }
+    truth.createIndex()
+    said = truth.loadRes([{"image_id": at, "caption": c} for at, c in enumerate(candidates)])
+    monkeypatch.setattr(pipeline, "Spice", pipeline.Rouge)
+    scorer = pipeline.COCOEvalCap(truth, said)
+    scorer.evaluate()
+    return {key: scorer.eval[key] for key in KEYS}
+
+
+def with_line_breaks(caption, breaks="\u2028\r\v\f\n\u2029\x85"):
+    for character in breaks:
+        caption = caption.replace(" ", character, 1)
+    return caption
+
+
+@needs_java
+def test_scores_are_pycocoevalcaps_whatever_the_line_breaks_and_locale(monkeypatch):
+    expected = official(CANDIDATES, REFERENCES, monkeypatch)
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Duser.language=tr -Dfile.encoding=US-ASCII")
+    broken = [list(map(with_line_breaks, own)) for own in REFERENCES]
+    scores = metrics.score(list(map(with_line_breaks, CANDIDATES)), broken)
+    assert scores == pytest.approx(expected, abs=1e-9)
+    assert list(scores) == KEYS
+
+
+@needs_java
+@pytest.mark.full
+def test_the_same_on_real_captions(real_data, monkeypatch):
+    """Each image's first caption against its others."""
+    images = read_captions(real_data / "flickr8k/Flickr8k.token.txt")[:1000]
+    for name in ("train", "val"):
+        images += read_captions(real_data / f"coco-sample/annotations/captions_{name}2017.json")
+    pair = [image.captions[0] for image in images], [image.captions[1:] for image in images]
+    assert metrics.score(*pair) == pytest.approx(official(*pair, monkeypatch), abs=1e-9)
+
+
+@needs_java
+def test_scripts_without_spaces_split_by_character_and_no_script_loses_letters(monkeypatch):
+    seen = {}
+    monkeypatch.setattr(java, "meteor", lambda references, _: seen.update(references) or 0.0)
+    tokens = {
+        "一只狗，在𠮷跑。": "一 只 狗 在 𠮷 跑",  # noqa: RUF001
+        "犬がT字を走る": "犬 が t 字 を 走 る",
+        "สุนัขวิ่ง": "สุ นั ข วิ่ ง",
+        "ಒಂದು ನಾಯಿ.": "ಒಂದು ನಾಯಿ",
+        "개가 달린다.": "개가 달린다",
+        "The café's door": "the café 's door",
+    }
+    scores = metrics.score(list(tokens.values()), [[caption] for caption in tokens])
+    assert [own for (own,) in seen.values()] == list(tokens.values())
+    assert scores["Bleu_4"] == pytest.approx(1)
+
+
+def test_the_trainers_cider_splits_by_character_too():
+    by_character = metrics.plain_cider(["狗在跑步", "猫睡觉"], [["狗在草地跑步。"], ["猫在睡觉"]])
+    by_word = metrics.plain_cider(["a b c d", "e f g"], [["a b h i c d"], ["e b f g"]])
+    assert by_character == pytest.approx(by_word)
+    assert by_word > 0
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "cause"),
+    [
+        (None, "Java is not installed"),
+        ("echo 'no runtime' >&2; exit 1", "no runtime"),
+        ("cat; echo", "14 lines for 13 captions"),
+    ],
+)
+def test_without_a_working_java_the_other_scores_stand(
+    fake_java, monkeypatch, tmp_path, capsys, tokenizer, cause
+):
+    fake_java(tokenizer) if tokenizer else monkeypatch.setenv("PATH", str(tmp_path))
+    scores = metrics.score(CANDIDATES, REFERENCES, spice=True)
+    assert list(scores) == PYTHON_KEYS
+    assert scores["CIDEr"] == metrics.plain_cider(CANDIDATES, REFERENCES)
+    said = capsys.readouterr().err
+    assert all(words in said for words in (cause, "no METEOR or SPICE", "mans tshirt"))
+
+
+@pytest.mark.parametrize(
+    ("meteor", "cause"),
+    [
+        ("printf 'OutOfMemoryError\\n\\tat Main\\n' >&2; exit 1", "out: OutOfMemoryError"),
+        ("exec yes nan", "it gave nan"),
+        ("exec yes word", "METEOR failed"),
+        ("exec sleep 600", "did not finish"),
+    ],
+)
+def test_a_meteor_that_fails_or_hangs_is_left_out(fake_java, monkeypatch, capsys, meteor, cause):
+    fake_java(meteor=meteor)
+    if "sleep" in meteor:
+        monkeypatch.setattr(java, "treebank", list)
+        monkeypatch.setattr(java, "_SECONDS_TO_START", 0)
+    assert list(metrics.score(CANDIDATES, REFERENCES)) == PYTHON_KEYS
+    assert cause in capsys.readouterr().err
+
+
+def test_a_failure_of_a_python_scorer_leaves_the_others(fake_java, monkeypatch):
+    fake_java(meteor="exec yes 0.25")
+    monkeypatch.setattr("pycocoevalcap.bleu.bleu.Bleu.compute_score", lambda *_, **__: 1 / 0)
+    assert list(metrics.score(CANDIDATES, REFERENCES)) == ["METEOR", "ROUGE_L", "CIDEr"]
+
+
+def test_spice_through_a_stand_in(fake_java, tmp_path, capfd):
+    scores = json.dumps([{"scores": {"All": {"f": f}}} for f in (0.125, 0.5)])
+    arguments = 'while [ "$2" != -out ]; do shift; done'
+    fake_java(spice=f"{arguments}; cp $1 '{tmp_path}/job'; echo took; echo '{scores}' > $3")
+    assert "SPICE" not in metrics.score(["a", "b"], [["c", "d"], ["e"]])
+    assert not (tmp_path / "job").exists()
+    assert metrics.score(["a", "b"], [["c", "d"], ["e"]], spice=True)["SPICE"] == 0.3125
+    assert json.loads((tmp_path / "job").read_text()) == [
+        {"image_id": 0, "test": "a", "refs": ["c", "d"]},
+        {"image_id": 1, "test": "b", "refs": ["e"]},
+    ]
+    assert capfd.readouterr().out == ""
+
+    fake_java(spice="printf '  f-score:\\t0.194 (SPICE metric)\\n'; exit 1")
+    assert metrics.score(CANDIDATES, REFERENCES, spice=True)["SPICE"] == 0.194
+    assert "three decimals" in capfd.readouterr().err
+
+
+def test_spice_without_its_parser_is_left_out(fake_java, monkeypatch, capsys):
+    def offline():
+        raise urllib.error.URLError("offline")
+
+    fake_java()
+    monkeypatch.setattr("pycocoevalcap.spice.spice.get_stanford_models", offline)
+    assert list(metrics.score(CANDIDATES, REFERENCES, spice=True)) == PYTHON_KEYS
+    assert "cannot fetch Stanford's parser" in capsys.readouterr().err
+
+
+def test_edge_cases_and_mistakes(fake_java, monkeypatch, capsys):
+    fake_java()
+    assert metrics.score(["a dog"], [["a dog"]])["CIDEr"] == 0
+    assert "single image" in capsys.readouterr().err
+    assert metrics.plain_cider(["a", "b"], [["."], ["!"]]) == 0
+    for pair in (([], []), (["a"], []), (["a"], [[]]), (["a"], ["a reference"])):
+        with pytest.raises(UserError, match="reference"):
+            metrics.score(*pair)
+    monkeypatch.setitem(sys.modules, "pycocoevalcap", None)
+    with pytest.raises(UserError, match="needs the package pycocoevalcap"):
+        metrics.score(CANDIDATES, REFERENCES)
