@@ -17,7 +17,10 @@ def assert_agrees_with_cached_features(cli, run, data):
     files = [prepared.image_folder / prepared.images[row].file for row in rows]
     expected = Captioner.load(run).decode(prepared.features(rows))
     assert len({found.log_probability for found in expected}) == len(rows)
-    assert cli("caption", run, *files, "--json").json() == [
+    printed = cli("caption", run, *files, "--json").json()
+    words = [" ".join(word["word"] for word in record.pop("words")) for record in printed]
+    assert words == [found.caption for found in expected]
+    assert printed == [
         {"file": str(file), "caption": text, "log_probability": pytest.approx(log_p, abs=1e-3)}
         for file, (text, log_p) in zip(files, expected, strict=True)
     ]

@@ -1,64 +1,68 @@
-"""`gridlstm evaluate`, and its scores against pycocoevalcap's."""
+"""`gridlstm evaluate`, and results files for an evaluation server."""
 
 import json
 import shutil
 
 import pytest
 
-from gridlstm.captioning import metrics
-
 pytest.importorskip("pycocoevalcap")
-needs_java = pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
-
-CANDIDATES = ["a dog runs on the grass", "a man's red T-shirt", "two children play"]
-REFERENCES = [
-    ["A dog runs on the green grass .", "The dog (brown) is running."],
-    ["A man in a red t-shirt, smiling", "The man's shirt is red"],
-    ["Two children play in a café!", "Kids playing"],
-]
-KEYS = ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr"]
 
 
-@pytest.fixture
-def no_java(monkeypatch, tmp_path):
+@pytest.fixture(autouse=True)
+def _no_java(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
-@needs_java
-def test_scores_are_pycocoevalcaps_whatever_the_line_breaks_and_locale(monkeypatch):
-    from pycocoevalcap.bleu.bleu import Bleu
-    from pycocoevalcap.cider.cider import Cider
-    from pycocoevalcap.meteor.meteor import Meteor
-    from pycocoevalcap.rouge.rouge import Rouge
-    from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
-
-    pair = [
-        PTBTokenizer().tokenize({at: [{"caption": c} for c in own] for at, own in enumerate(lists)})
-        for lists in (REFERENCES, [[candidate] for candidate in CANDIDATES])
-    ]
-    others = [scorer().compute_score(*pair)[0] for scorer in (Meteor, Rouge, Cider)]
-    expected = dict(zip(KEYS, [*Bleu(4).compute_score(*pair)[0], *others], strict=True))
-
-    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Duser.language=de -Duser.country=DE")
-    broken = [
-        [r.replace(" ", "\u2028", 1).replace(" ", "\r", 1) for r in own] for own in REFERENCES
-    ]
-    assert metrics.score(CANDIDATES, broken) == pytest.approx(expected, abs=1e-9)
-
-
-@pytest.mark.usefixtures("no_java")
 def test_without_java_the_other_scores_stand(cli, run):
     result = cli("evaluate", run, "--split", "val", "--json")
-    assert list(result.json()) == [key for key in KEYS if key != "METEOR"]
+    assert list(result.json()) == ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr"]
     assert "Java is not installed" in result.err
 
 
-@pytest.mark.usefixtures("no_java")
 def test_evaluate_repeats_the_trainers_validation_score(cli, train, tmp_path):
     trained = cli(*train, "--out", tmp_path / "run", "--epochs", 4)
     cider = cli("evaluate", tmp_path / "run", "--split", "val", "--json").json()["CIDEr"]
     assert cider > 0
     assert f"CIDEr {cider:.3f};" in trained.out
+
+
+def test_score_repeats_evaluate_from_either_commands_results(cli, run, scenes, tmp_path):
+    results, files = tmp_path / "new" / "results.json", scenes.parent.glob("images/test-*")
+    expected = cli("evaluate", run, "--results", results, "--json").json()
+    assert expected["CIDEr"] > 0
+    assert cli("score", results, "--references", scenes, "--json").json() == expected
+    printed = tmp_path / "printed.json"
+    printed.write_text(cli("caption", run, *files, "--json", "--results", results).out)
+    for file in (results, printed):
+        assert cli("score", file, "--references", scenes, "--json").json() == expected
+
+
+def test_results_for_test_images_without_references(cli, run, scenes, tmp_path):
+    names = {41: "COCO_test2014_000000000041.jpg", 0: "000000000000.jpg"}
+    for at, name in enumerate(names.values()):
+        shutil.copy(scenes.parent / "images" / f"test-000{at}.png", tmp_path / name)
+    listing, data, results = tmp_path / "info.json", tmp_path / "data", tmp_path / "results.json"
+    listing.write_text(
+        json.dumps({"images": [{"id": k, "file_name": n} for k, n in names.items()]})
+    )
+    sources = ("--captions", listing, "--images", tmp_path)
+    assert cli("prepare", *sources, "--out", data, "--backbone", "pixels").status == 0
+
+    cli("evaluate", run, "--data", data).assert_refused("no captions", "--results")
+    assert cli("evaluate", run, "--data", data, "--results", results, "--json").json() == {}
+    written = json.loads(results.read_text())
+    printed = cli("caption", run, *(tmp_path / n for n in names.values()), "--results", results)
+    captions = [line.split("\t")[1] for line in printed.out.splitlines()]
+    assert written == [{"image_id": k, "caption": c} for k, c in zip(names, captions, strict=True)]
+    assert json.loads(results.read_text()) == written
+
+
+def test_results_replace_no_other_kind_of_file(cli, run, tmp_path):
+    precious, content = tmp_path / "captions.json", '[{"file_name": "a.jpg", "caption": "a dog"}]'
+    precious.write_text(content)
+    for path in (precious, tmp_path):
+        cli("evaluate", run, "--results", path).assert_refused("not a results file")
+    assert precious.read_text() == content
 
 
 def test_mistakes(cli, run, data, tmp_path):

@@ -1,0 +1,116 @@
+"""Weakly supervised localization, as in section 5.4.2 of "Knowing When to Look"."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gridlstm.captioning.evaluation.words import Word
+from gridlstm.captioning.images import Box, Preprocessing
+from gridlstm.captioning.vocabulary import tokenize
+
+THRESHOLDS = np.arange(1, 20) / 20
+_UNFITTED = 9  # 0.5
+_SIDE = 112  # of the enlarged map
+
+
+class Match(NamedTuple):
+    """A caption names a category of which its image has a box."""
+
+    category: str
+    overlaps: np.ndarray  # the intersection over union at each of THRESHOLDS
+    whole_image: float  # that of a box around the whole photograph
+
+
+def _area(points: np.ndarray, offsets: np.ndarray) -> float:
+    """Of a polygon whose holes wind the other way."""
+    rings = np.split(points, offsets[1:-1])
+    return abs(sum(r[:-1, 0] @ r[1:, 1] - r[1:, 0] @ r[:-1, 1] for r in rings)) / 2
+
+
+def attended_boxes(attention: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """For each threshold, the box around the largest connected region of (R,S) above it."""
+    import contourpy
+
+    heat = preprocessing.map_to_image(attention, (_SIDE, _SIDE))
+    places = (np.arange(_SIDE) + 0.5) / _SIDE
+    places[[0, -1]] = 0, 1  # so that a region can reach the edge
+    regions = contourpy.contour_generator(
+        places, places, heat / heat.max(), fill_type="OuterOffset"
+    )
+    boxes = np.zeros((len(THRESHOLDS), 4))
+    for box, threshold in zip(boxes, THRESHOLDS, strict=True):
+        polygons: Any = regions.filled(threshold, np.inf)
+        points, _ = max(zip(*polygons, strict=True), key=lambda polygon: _area(*polygon))
+        box[:] = *points.min(0), *points.max(0)
+    return boxes
+
+
+def _best_overlaps(boxes: ArrayLike, truths: Sequence[Box]) -> np.ndarray:
+    """Each box's intersection over union with the truth that it fits best."""
+    from pycocotools import mask
+
+    def corner_and_size(corners: ArrayLike) -> np.ndarray:
+        first, second = np.hsplit(np.array(corners, float), 2)
+        return np.hstack([first, second - first])
+
+    return mask.iou(corner_and_size(boxes), corner_and_size(truths), [False] * len(truths)).max(1)
+
+
+def find_matches(
+    words: Sequence[Word], truths: Mapping[str, Sequence[Box]], preprocessing: Preprocessing
+) -> Iterator[Match]:
+    """One for each of an image's categories that its caption names, by any word of the name."""
+    for category, boxes in truths.items():
+        spelled = tokenize(category)
+        overlaps = [
+            _best_overlaps(attended_boxes(word.attention, preprocessing), boxes)
+            for word in words
+            if word.word.lower() in spelled and word.attention is not None
+        ]
+        if overlaps:
+            whole_image = _best_overlaps([(0, 0, 1, 1)], boxes).item()
+            yield Match(category, np.max(overlaps, 0), whole_image)
+
+
+class Localization(NamedTuple):
+    category: str
+    matches: int
+    iou: float
+    whole_image_iou: float
+    threshold: float
+    validation_matches: int
+
+
+def _by_category(matches: Sequence[Match]) -> dict[str, list[Match]]:
+    groups = collections.defaultdict(list)
+    for match in matches:
+        groups[match.category].append(match)
+    return groups
+
+
+def localize(matches: Sequence[Match], validation: Sequence[Match]) -> list[Localization]:
+    """Each category's mean overlap, the best first, at the threshold that suits it in validation.
+
+    A category that validation lacks takes the threshold that suits all the others.
+    """
+
+    def fit(some: Sequence[Match]) -> int:
+        return int(np.mean([m.overlaps for m in some], 0).argmax()) if some else _UNFITTED
+
+    held_out, common, table = _by_category(validation), fit(validation), []
+    for category, own in _by_category(matches).items():
+        level = fit(held_out[category]) if held_out[category] else common
+        table.append(
+            Localization(
+                category,
+                len(own),
+                float(np.mean([match.overlaps[level] for match in own])),
+                float(np.mean([match.whole_image for match in own])),
+                float(THRESHOLDS[level]),
+                len(held_out[category]),
+            )
+        )
+    return sorted(table, key=lambda row: (-row.iou, row.category))

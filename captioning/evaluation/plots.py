@@ -1,0 +1,206 @@
+"""Draws attention over photographs, and the two plots of "Knowing When to Look"."""
+
+import contextlib
+import functools
+import hashlib
+import io
+import math
+import os
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import matplotlib.style
+import numpy as np
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from gridlstm.captioning.evaluation.localization import Localization
+from gridlstm.captioning.evaluation.words import Explanation, Grounding
+from gridlstm.captioning.files import write_by_rename
+from gridlstm.captioning.images import Preprocessing
+from gridlstm.captioning.progress import note
+
+_FONT = "DejaVu Sans"  # which comes with matplotlib
+_BLUE, _ORANGE, _GREY, _PALE = "#2166ac", "#e08214", "#666666", "#e4e4e4"
+_DPI = 130
+_PANEL_INCHES, _MOST_COLUMNS = 2.0, 6
+_MOST_STEM_BYTES = 200  # file systems allow 255 for a name
+_LABELLED_WORDS = 32
+_MOST_CATEGORIES = 45  # as in the paper's Figure 7
+
+
+@functools.cache
+def _characters(font: str) -> frozenset[str]:
+    try:
+        return frozenset(map(chr, font_manager.get_font(font).get_charmap()))
+    except (OSError, RuntimeError):  # it was removed since matplotlib listed it, or has no outlines
+        return frozenset()
+
+
+@functools.cache
+def _warn_of_missing_font() -> None:
+    note(
+        "No font that matplotlib knows has all the characters of these words, so some are drawn as "
+        f"boxes. Install one, such as Noto Sans, and delete {matplotlib.get_cachedir()}"
+    )
+
+
+def _fonts_for(text: str) -> list[str]:
+    """Installed families that between them have its characters, as far as any do."""
+    families = [_FONT]
+    missing = set("".join(text.split())) - _characters(font_manager.findfont(_FONT))
+    for font in sorted(font_manager.fontManager.ttflist, key=lambda font: font.name):
+        # The Last Resort font claims every character, and draws a box for each.
+        real = "lastresort" not in font.name.lower().replace(" ", "")
+        if missing and real and missing & _characters(font.fname):
+            families.append(font.name)
+            missing -= _characters(font.fname)
+    if missing:
+        _warn_of_missing_font()
+    return families
+
+
+@contextlib.contextmanager
+def _figure(path: Path, width: float, height: float, text: str) -> Iterator[Figure]:
+    """Saved as a PNG afterwards. `text` holds the users' words, which are never read as TeX."""
+    settings = {
+        "font.family": _fonts_for(text),
+        "text.parse_math": False,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
+    with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure((width, height), _DPI)
+        yield figure
+        content = io.BytesIO()
+        figure.savefig(content, format="png", bbox_inches="tight", pad_inches=0.15)
+    write_by_rename(path, content.getvalue())
+
+
+def _highlight(
+    photograph: Image.Image, attention: np.ndarray, preprocessing: Preprocessing
+) -> np.ndarray:
+    """The photograph in grey under a heat map. What the backbone's crop cut off is dark."""
+    grey = np.asarray(photograph.convert("L")) / 255
+    heat = preprocessing.map_to_image(attention / attention.max(), grey.shape, "bicubic").clip(0, 1)
+    seen = preprocessing.map_to_image(np.ones((1, 1)), grey.shape)
+    opacity = (0.35 + 0.3 * heat)[..., None]
+    colours = matplotlib.colormaps["inferno"](0.95 * heat)[..., :3]
+    return (1 - opacity) * (grey * (0.35 + 0.65 * seen))[..., None] + opacity * colours
+
+
+def _grounding_bar(axes: Axes, grounding: float) -> None:
+    bar = axes.inset_axes((0, -0.1, 0.76, 0.06), xlim=(0, 1))
+    bar.barh([0, 0], [1, grounding], color=[_PALE, _BLUE])
+    bar.set_axis_off()
+    bar.text(1 / 0.76, 0, f"{grounding:.2f}", ha="right", va="center_baseline", color=_BLUE)
+
+
+def picture_name(file: Path) -> str:
+    """The file's stem, and a digest of its path that keeps it from any other file's picture."""
+    stem = os.fsencode(file.stem)[:_MOST_STEM_BYTES].decode(errors="ignore")
+    return f"{stem}-{hashlib.sha256(os.fsencode(file.absolute())).hexdigest()[:10]}.png"
+
+
+def plot_attention(
+    path: Path, photograph: Image.Image, said: Explanation, preprocessing: Preprocessing
+) -> None:
+    """The photograph, then a panel a word."""
+    caption, _, words = said
+    rows = math.ceil((len(words) + 1) / _MOST_COLUMNS)
+    cols = math.ceil((len(words) + 1) / rows)
+    shape = min(max(photograph.height / photograph.width, 0.4), 1.4)
+    small = photograph.copy()
+    small.thumbnail((round(2 * _PANEL_INCHES * _DPI),) * 2)
+    panel = _PANEL_INCHES * shape
+    grounded = any(word.grounding is not None for word in words)
+    gap = 0.45 + (0.12 * panel + 0.05 if grounded else 0)
+    width, height = cols * (_PANEL_INCHES + 0.1), rows * (panel + gap)
+
+    with _figure(path, width, height, caption) as figure:
+        title = textwrap.fill(caption, round(8 * width))
+        figure.text(0, 1.0, title, size=15, va="bottom")
+        for at, word in enumerate([None, *words]):
+            left, top = at % cols / cols, 1 - (at // cols * (panel + gap) + 0.45) / height
+            axes = figure.add_axes(
+                (left, top - panel / height, _PANEL_INCHES / width, panel / height)
+            )
+            axes.set_axis_off()
+            if word is None or word.attention is None:
+                axes.imshow(small)
+            else:
+                axes.imshow(_highlight(small, word.attention, preprocessing))
+            if word:
+                axes.set_title(word.word, size=13, pad=4)
+                if word.grounding is not None:
+                    _grounding_bar(axes, word.grounding)
+        legend = "Brighter: more attention, on each word's own scale."
+        if grounded:
+            legend += " Bar: visual grounding probability, 1 \N{MINUS SIGN} β."
+        figure.text(0, -0.05 / height, legend, size=9, color=_GREY, va="top")
+
+
+def plot_grounding(path: Path, table: Sequence[Grounding]) -> None:
+    """The rank-probability plot. It names the most frequent word of each stretch of ranks."""
+    stretches = np.array_split(np.arange(len(table)), min(len(table), _LABELLED_WORDS))
+    named = [max(ranks, key=lambda at: table[at].occurrences) for ranks in stretches]
+    with _figure(path, 10, 5, "".join(table[at].word for at in named)) as figure:
+        axes = figure.subplots()
+        axes.plot(range(1, len(table) + 1), [row.grounding for row in table], color=_BLUE)
+        for ranks, at in zip(stretches, named, strict=True):
+            axes.plot(at + 1, table[at].grounding, "o", color=_ORANGE, markersize=4, clip_on=False)
+            # Over the stretch's middle, so that neighbouring names never touch.
+            place = (ranks.mean() + 1, table[ranks[0]].grounding + 0.04)
+            axes.plot(*zip((at + 1, table[at].grounding), place, strict=True), color=_GREY, lw=0.5)
+            axes.annotate(
+                table[at].word,
+                place,
+                (0, 2),
+                textcoords="offset points",
+                rotation=60,
+                rotation_mode="anchor",
+                va="center",
+                annotation_clip=False,
+            )
+        axes.set(
+            xlabel="Rank of the word",
+            ylabel="Mean visual grounding probability, 1 \N{MINUS SIGN} β",
+            xlim=(0, len(table) + 1),
+            ylim=(0, 1.05),
+        )
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.grid(axis="y", color=_PALE)
+
+
+def plot_localization(path: Path, table: Sequence[Localization]) -> None:
+    """The categories with the most matches, in the table's order."""
+    frequent = sorted(table, key=lambda row: -row.matches)[:_MOST_CATEGORIES]
+    shown = [row for row in table if row in frequent]
+    labels = [f"{row.category} ({row.matches})" for row in shown]
+    with _figure(path, max(6, 1 + 0.28 * len(shown)), 4, "".join(labels)) as figure:
+        axes, places = figure.subplots(), range(len(shown))
+        bars = axes.bar(places, [row.iou for row in shown], 0.7, color=_BLUE)
+        baseline = [row.whole_image_iou for row in shown]
+        (marks,) = axes.plot(places, baseline, "D", color=_ORANGE, markersize=5)
+        axes.set_xticks(places, labels, rotation=55, ha="right", rotation_mode="anchor")
+        axes.set(
+            xlabel="Category (matches)",
+            ylabel="Mean intersection over union",
+            xlim=(-0.8, len(shown) - 0.2),
+            ylim=(0, 1),
+            axisbelow=True,
+        )
+        axes.grid(axis="y", color=_PALE)
+        axes.legend(
+            [bars, marks],
+            ["Box from the attention", "Box around the whole image"],
+            loc="lower left",
+            bbox_to_anchor=(0, 1),
+            ncols=2,
+            frameon=False,
+        )

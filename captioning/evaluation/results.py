@@ -1,0 +1,129 @@
+"""COCO results files: reading them, writing them, and pairing them with references."""
+
+import json
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gridlstm.captioning.caption_files import CaptionedImage
+from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.evaluation.names import NameIndex, coco_id, some
+from gridlstm.captioning.files import write_by_rename
+from gridlstm.captioning.progress import note
+from gridlstm.captioning.readers.listing import MOST_CAPTION_CHARACTERS
+from gridlstm.captioning.readers.records import lookup, whole_id
+from gridlstm.captioning.readers.text import looks_like_json, parse_json_values, read_text
+
+_EXPECTED = 'a JSON list of {"image_id": ..., "caption": ...}'
+_IMAGE_KEYS = ("image_id", "file", "file_name")  # `gridlstm caption --json` gives a file
+
+
+class Result(NamedTuple):
+    image_id: int | str
+    caption: str
+
+
+def image_id(file: str, given: int | str | None = None) -> int | str:
+    """The caption file's id for an image, or else the one in a COCO name, or else the name."""
+    return next(key for key in (given, coco_id(file), file) if key is not None)
+
+
+def _result(record: Any, where: str) -> Result:
+    key, caption = whole_id(lookup(record, *_IMAGE_KEYS)), lookup(record, "caption")
+    if key is None or not isinstance(caption, str):
+        lacking = '"image_id"' if key is None else '"caption"'
+        raise UserError(f"{where} has no usable {lacking}. A results file is {_EXPECTED}")
+    if len(caption) > MOST_CAPTION_CHARACTERS:
+        raise UserError(
+            f"{where} has a caption of {len(caption):,} characters, and the limit is "
+            f"{MOST_CAPTION_CHARACTERS:,}"
+        )
+    return Result(key, unicodedata.normalize("NFC", caption))  # as the references are
+
+
+def read_results(path: Path) -> list[Result]:
+    """A list, or JSON Lines."""
+    if not looks_like_json(text := read_text(path)):
+        raise UserError(f"{path} is not a results file, which is {_EXPECTED}")
+    values = parse_json_values(text, path)
+    records = [r for value in values for r in (value if isinstance(value, list) else [value])]
+    if not records:
+        raise UserError(f"{path} holds no captions")
+    return [_result(record, f"{path}: result {at}") for at, record in enumerate(records, 1)]
+
+
+def check_replaceable(path: Path) -> None:
+    """Fails before the work, and keeps a slip from replacing anything but earlier results."""
+    if path.exists() and not (path.is_file() and _holds_only_results(path.read_bytes())):
+        raise UserError(f"{path} exists and is not a results file. Choose another --results")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _holds_only_results(content: bytes) -> bool:
+    try:
+        return all(record.keys() == set(Result._fields) for record in json.loads(content or "[]"))
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return False
+
+
+def write_results(path: Path, results: Iterable[Result]) -> None:
+    lines = ",\n".join(json.dumps(result._asdict()) for result in results)
+    write_by_rename(path, f"[\n{lines}\n]\n".encode())
+
+
+def _places(results: Sequence[Result], images: Sequence[CaptionedImage]) -> list[int | None]:
+    """By id or by file name, whichever finds more: one image's id can be another's name."""
+    ids = {whole_id(image.id): at for at, image in enumerate(images) if image.id is not None}
+    by_id = [ids.get(result.image_id) for result in results]
+    if None not in by_id:
+        return by_id
+    names = NameIndex([image.file for image in images])
+    by_name = [names.find(str(result.image_id)) for result in results]
+    return min(by_id, by_name, key=lambda places: places.count(None))
+
+
+def _report(what: str, names: Sequence[object]) -> None:
+    if names:
+        note(f"{what} ({len(names)}): {some(names)}")
+
+
+def pair_with_references(
+    results: Sequence[Result], images: Sequence[CaptionedImage]
+) -> tuple[list[str], list[list[str]]]:
+    """Captions and their references, in the references' order. All that is left out is reported."""
+    captions: dict[int, str] = {}
+    unknown, repeated, conflicting = [], [], []
+    for (key, caption), at in zip(results, _places(results, images), strict=True):
+        if at is None:
+            unknown.append(key)
+        elif at in captions:
+            (repeated if captions[at] == caption else conflicting).append(key)
+        else:
+            captions[at] = caption
+    keys = [image.file if image.id is None else image.id for image in images]
+    if not captions:
+        raise UserError(
+            f"every image id in the results is unknown. They have {some(unknown)}, and the "
+            f"references have {some(keys)}"
+        )
+    _report("Left out unknown image ids, which the references lack", unknown)
+    _report("Counted once the image ids that are repeated with the same caption", repeated)
+    if conflicting:
+        raise UserError(
+            f"image ids are repeated with different captions: {some(dict.fromkeys(conflicting))}. "
+            "Keep one caption an image"
+        )
+
+    splits = {images[at].split for at in captions}
+    absent = [at for at, image in enumerate(images) if image.captions and at not in captions]
+    missing = [keys[at] for at in absent if images[at].split in splits]
+    _report("Left out image ids that are missing from the results", missing)
+    if len(missing) < len(absent):
+        note(f"Left out {len(absent) - len(missing)} images of splits that have no results")
+    bare = [keys[at] for at in captions if not images[at].captions]
+    if len(bare) == len(captions):
+        raise UserError("the references have no captions for the images in the results")
+    _report("Left out image ids that have no reference caption", bare)
+    scored = [at for at in sorted(captions) if images[at].captions]
+    return [captions[at] for at in scored], [images[at].captions for at in scored]
