@@ -173,7 +173,7 @@ def plot_grounding(path: Path, table: Sequence[Grounding]) -> None:
             xlim=(0, len(table) + 1),
             ylim=(0, 1.05),
         )
-        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.locator_params(axis="x", integer=True)
         axes.grid(axis="y", color=_PALE)
 
 

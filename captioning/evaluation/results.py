@@ -93,7 +93,9 @@ def pair_with_references(
 ) -> tuple[list[str], list[list[str]]]:
     """Captions and their references, in the references' order. All that is left out is reported."""
     captions: dict[int, str] = {}
-    unknown, repeated, conflicting = [], [], []
+    unknown: list[object] = []
+    repeated: list[object] = []
+    conflicting: list[object] = []
     for (key, caption), at in zip(results, _places(results, images), strict=True):
         if at is None:
             unknown.append(key)
