@@ -72,6 +72,14 @@ def _convert(key: str, value: Any, kind: type) -> Any:
     raise UserError(f"{key} must be {_KINDS[kind]}; got {value!r}")
 
 
+def _advice(field: str, known: list[str]) -> str:
+    owners = [name for name, recipe in PRESETS.items() if field in vars(recipe.model)]
+    if owners and field not in known:
+        return f"{field} is a setting of {', '.join(owners)}"
+    near = difflib.get_close_matches(field, known, 1)
+    return f"Did you mean {near[0]}?" if near else f"There are: {', '.join(known)}"
+
+
 def override(recipe: Recipe, *layers: Mapping[str, Any]) -> Recipe:
     """A key is `field` or `section.field`. Later layers win."""
     sections = dataclasses.asdict(recipe)
@@ -80,9 +88,7 @@ def override(recipe: Recipe, *layers: Mapping[str, Any]) -> Recipe:
         for key, value in values.items():
             section, _, field = key.rpartition(".")
             if field not in homes or section not in ("", homes[field]):
-                near = difflib.get_close_matches(field, homes, 1)
-                advice = f"Did you mean {near[0]}?" if near else f"There are: {', '.join(homes)}"
-                raise UserError(f"there is no setting {key!r}. {advice}")
+                raise UserError(f"there is no setting {key!r}. {_advice(field, list(homes))}")
             fields = sections[homes[field]]
             fields[field] = _convert(key, value, type(fields[field]))
     try:

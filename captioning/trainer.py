@@ -14,7 +14,13 @@ from gridlstm.captioning.run import OWN_BACKBONE, TUNED, Run, under
 from gridlstm.captioning.training import checkpoints, processes, report
 from gridlstm.captioning.training.batches import Batches
 from gridlstm.captioning.training.folder_lock import FolderLock
-from gridlstm.captioning.training.history import Epoch, Position, best_epoch, epochs_without_gain
+from gridlstm.captioning.training.history import (
+    Epoch,
+    Position,
+    best_epoch,
+    diverged,
+    epochs_without_gain,
+)
 from gridlstm.captioning.training.interruption import Interruption, leave
 from gridlstm.captioning.training.learner import Learner
 from gridlstm.captioning.training.ledger import Ledger
@@ -22,6 +28,7 @@ from gridlstm.captioning.training.runs import new_run, resumed_run
 from gridlstm.captioning.training.transfer import start_from
 from gridlstm.captioning.training.validation import validate
 from gridlstm.models import PackedCaptions
+from gridlstm.models.decoding import NotANumberError
 
 __all__ = ["Epoch", "Trainer", "best_epoch", "new_run", "resumed_run"]
 
@@ -76,9 +83,12 @@ class Trainer:
         self.learner.begin_epoch(number)
         self._ledger.start_clock()
         self._saved_at = time.monotonic()
-        self._fit(number)
-        checkpoints.check_finite(self.learner, number)
-        cider = self._validate()
+        try:
+            self._fit(number)
+            checkpoints.check_finite(self.learner, number)
+            cider = self._validate()
+        except NotANumberError as error:
+            raise diverged(number) from error
         if cider is None:
             self._save_if_due()
         epoch = self._ledger.close_epoch(cider)

@@ -60,6 +60,8 @@ def new_run(
     recipe = override(recipe, *settings)
     if source:
         source.check_features(data)
+        if source.recipe.model.kind != recipe.model.kind:
+            raise UserError(f"{init} is {source.preset}, another kind of model than {preset}")
     _check_trainable(data, preset, recipe)
     captions = (caption for row in data.split("train") for caption in data.images[row].captions)
     vocabulary = Vocabulary.build(captions, rules=recipe.text)

@@ -5,6 +5,8 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -12,24 +14,17 @@ import torch
 
 from gridlstm.captioning import UserError, optimization, settings
 from gridlstm.captioning.run import BEST, LAST, Run
-from gridlstm.captioning.trainer import Trainer
+from gridlstm.captioning.trainer import Trainer, resumed_run
 from gridlstm.models import PRESETS, Recipe
 from gridlstm.models.config import TrainingConfig
 from support.backends import CPU
-
-
-def weights(folder, name=LAST):
-    return Run.open(folder).read_tensors(name)[0]
-
-
-def same(first, second):
-    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+from support.training import generated_data, history, same, tiny_trainer, weights
 
 
 def test_the_loss_falls(run):
-    history = Run.open(run).read_tensors(LAST)[1]
-    assert [epoch["epoch"] for epoch in history] == list(range(1, 9))
-    assert history[-1]["loss"] < 0.6 * history[0]["loss"]
+    epochs = history(run)
+    assert [epoch["epoch"] for epoch in epochs] == list(range(1, 9))
+    assert epochs[-1]["loss"] < 0.6 * epochs[0]["loss"]
 
 
 def test_the_named_backend_does_the_work(cli, train, tmp_path):
@@ -44,6 +39,59 @@ def test_the_best_epoch_is_kept(cli, train, tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "_validate", lambda self: next(scores))
     assert "kept epoch 2 of 3" in cli(*train, "--out", tmp_path, "--epochs", 3).out
     assert len(Run.open(tmp_path).read_tensors(BEST)[1]) == 2
+
+
+def test_it_stops_when_cider_has_not_risen(cli, train, tmp_path, monkeypatch):
+    scores = iter([0.1, 0.05, 0.3, 0.2, 0.3, 0.4])
+    monkeypatch.setattr(Trainer, "_validate", lambda self: next(scores))
+    start = (*train, "--set=batch_images=40", "--out", tmp_path, "--epochs", 6)
+    stopped = cli(*start, "--set=patience=2")
+    assert "Stopped early" in stopped.err
+    assert "of 5" in stopped.out
+    assert "of 5" in cli(*start, "--resume").out
+    assert "kept epoch 6 of 6" in cli(*start, "--resume", "--set=patience=0").out
+
+
+def test_tensorboard_has_each_step_once_after_a_crash(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    data, folder = generated_data(tmp_path / "data"), tmp_path / "run"
+    tiny_trainer(folder, data, batch_images=4, epochs=1).train()
+    checkpoint = (folder / LAST).read_bytes()
+    for _ in range(2):
+        (folder / LAST).write_bytes(checkpoint)
+        again = Trainer(resumed_run(folder, data, None, {"epochs": 2}), data, torch.device("cpu"))
+        epochs = again.train()
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    losses = events.Scalars("train/loss")
+    assert [point.step for point in losses] == [1, 2, 3, 4, 5, 6]
+    assert sum(point.value for point in losses[3:]) / 3 == pytest.approx(epochs[1].loss)
+    assert [(point.step, point.value) for point in events.Scalars("epoch/CIDEr")] == [
+        (3 * epoch.epoch, pytest.approx(epoch.cider)) for epoch in epochs
+    ]
+
+
+def test_features_are_read_ahead_and_the_wait_is_logged(tmp_path, monkeypatch, capsys):
+    data = generated_data(tmp_path / "data", (12, 0, 0))
+    features, read, ahead = data.features, [], threading.Event()
+
+    def slowly(rows):
+        time.sleep(0 if read else 0.3)
+        read.extend(rows)
+        if len(read) == 12:
+            ahead.set()
+        return features(rows)
+
+    def in_each_step(*_):
+        assert ahead.wait(60)
+
+    monkeypatch.setattr(data, "features", slowly)
+    trainer = tiny_trainer(tmp_path / "run", data, batch_images=4, epochs=1, reader_threads=1)
+    trainer.optimizer.register_step_post_hook(in_each_step)
+    (epoch,) = trainer.train()
+    assert sorted(read) == data.split("train")
+    assert 0.3 <= epoch.waiting_seconds < epoch.seconds
+    assert f"({epoch.waiting_seconds:.1f} s waiting for data)" in capsys.readouterr().err
 
 
 def test_another_seed_gives_other_weights(cli, train, tmp_path):
@@ -81,6 +129,9 @@ def test_a_diverged_epoch_is_not_saved(cli, train, tmp_path):
         (("--set", "min_count=999"), "no word occurs"),
         (("--data", "nowhere"), "no such folder"),
         (("--config", "nowhere.toml"), "cannot read"),
+        (("--set", "precision=half"), "float32, bfloat16, float16"),
+        (("--set", "hidden_size=8"), "is a setting of adaptive, spatial"),
+        (("--init", "nowhere"), "not a run folder"),
         (("--resume",), "not a run folder"),
         (("--fast",), "--fast"),
     ],
@@ -111,11 +162,11 @@ def test_flags_beat_set_which_beats_the_file(cli, train, tmp_path):
     )
 
 
-def test_every_field_can_be_set_from_text():
-    preset = PRESETS["bigrid"]
+@pytest.mark.parametrize("preset", PRESETS.values(), ids=PRESETS)
+def test_every_field_can_be_set_from_text(preset):
     fields = settings.flatten(dataclasses.asdict(preset))
     assignments = settings.parse_assignments(f"{key}={value}" for key, value in fields.items())
-    assert settings.override(Recipe(), assignments) == preset
+    assert settings.override(Recipe(type(preset.model)()), assignments) == preset
 
 
 def test_a_config_file_in_toml_or_json(tmp_path):
@@ -133,10 +184,25 @@ def test_a_config_file_in_toml_or_json(tmp_path):
         settings.override(Recipe(), {"beam": True})
 
 
-def test_the_schedule_warms_up_and_decays():
-    config = TrainingConfig(learning_rate=1.0, warmup_steps=3, schedule="cosine")
-    rates = [optimization.learning_rate(config, step, 1000) for step in (0, 3, 500, 999)]
-    assert rates == pytest.approx([0.25, 1, 0.5, 0], abs=1e-4)
+@pytest.mark.parametrize(
+    ("fields", "rates"),
+    [
+        ({"schedule": "cosine", "warmup_steps": 3}, [0.25, 1, 0.5016, 0.5, 0]),
+        ({"schedule": "linear"}, [1, 0.997, 0.501, 0.5, 0.001]),
+        ({"schedule": "step", "decay_epochs": 5, "decay_factor": 0.5}, [1, 1, 0.5, 0.25, 0.125]),
+        ({"self_critical_from_epoch": 11, "self_critical_learning_rate": 0.1}, [1, 1, 1, 0.1, 0.1]),
+    ],
+    ids=["cosine", "linear", "step", "self-critical"],
+)
+def test_the_schedule_over_twenty_epochs(fields, rates):
+    config = TrainingConfig(learning_rate=1.0, **fields)
+    found = [optimization.learning_rate(config, step, 1000) for step in (0, 3, 499, 500, 999)]
+    assert found == pytest.approx(rates, abs=1e-4)
+
+
+def test_the_manual_has_every_setting():
+    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text("utf-8")
+    assert not [f.name for f in dataclasses.fields(TrainingConfig) if f"`{f.name}`" not in manual]
 
 
 def test_train_py_is_the_train_command(train, tmp_path):

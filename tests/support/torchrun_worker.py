@@ -1,0 +1,75 @@
+"""What each process under torchrun does for test_train_processes.py."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from gridlstm.captioning import Captioner, UserError
+from gridlstm.captioning.data import Data
+from gridlstm.captioning.trainer import Trainer, resumed_run
+from gridlstm.captioning.training import processes
+from support.training import CPU, gradients, tiny_trainer
+
+# Of 11 images, the last batch has one, which leaves the second process without any.
+EXACT = {"dropout": 0.0, "batch_images": 5}
+CASES = {"adaptive": 1, "bigrid": 2}  # and the micro-batches of each
+
+
+def _save_gradients(folder, data):
+    for preset, parts in CASES.items():
+        trainer = tiny_trainer(folder / "unused", data, preset, micro_batches=parts, **EXACT)
+        for step in range(trainer.steps_per_epoch):
+            name = f"{preset}-{step}-{processes.rank()}.safetensors"
+            save_file(gradients(trainer, step)[0], folder / name)
+
+
+def _train_and_list_decoded_rows(folder, data):
+    decoded, decode_rows = [], Captioner.decode_rows
+
+    def listing(self, data, rows, **options):
+        decoded.extend(rows)
+        return decode_rows(self, data, rows, **options)
+
+    Captioner.decode_rows = listing
+    tiny_trainer(folder / "exact", data, "concepts-lstm", epochs=1, **EXACT).train()
+    Captioner.decode_rows = decode_rows
+    return decoded
+
+
+def _stop_and_resume(folder, data):
+    """With dropout. Only the second process gets the signal."""
+    tiny_trainer(folder / "whole", data, batch_images=4).train()
+    trainer = tiny_trainer(folder / "stopped", data, batch_images=4)
+    if processes.rank() == 1:
+        trainer.optimizer.register_step_post_hook(lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    try:
+        trainer.train()
+    except SystemExit as stopped:
+        Trainer(resumed_run(folder / "stopped", data, None), data, CPU).train()
+        return stopped.code
+
+
+def _refusal(folder, data):
+    try:
+        tiny_trainer(folder / "diverged", data, learning_rate=1e30, clip_value=0.0).train()
+    except UserError as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    folder = Path(sys.argv[1])
+    data = Data(folder / "data")
+    with processes.joined(CPU):
+        _save_gradients(folder, data)
+        report = {
+            "decoded": _train_and_list_decoded_rows(folder, data),
+            "status": _stop_and_resume(folder, data),
+            "refusal": _refusal(folder, data),
+        }
+        (folder / f"report-{processes.rank()}.json").write_text(json.dumps(report))
