@@ -1,5 +1,7 @@
 """Chooses the backend that a run trains on."""
 
+import functools
+
 import torch
 
 from gridlstm import resolve_backend
@@ -11,26 +13,42 @@ from gridlstm.captioning.data import Data
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import note
 from gridlstm.captioning.run import Run
+from gridlstm.models.config import AdaptiveConfig, BiGridConfig
 
 # The CPU kernels are tested wherever the tests run. A GPU's may never have met this hardware.
 CHECKED_DEVICES = ("cuda",)
-_WORDS = 12  # in a typical caption; the attention grid runs once for each
 
 
-def _workload(run: Run, data: Data, device: torch.device) -> Workload:
-    rows, model = data.split("train"), run.recipe.model
-    images = min(run.recipe.training.batch_images, len(rows))
+def _workload(run: Run, data: Data, device: torch.device) -> Workload | None:
+    """None for a model without a fused op."""
+    rows, model, training = data.split("train"), run.recipe.model, run.recipe.training
+    images = min(-(-training.batch_images // training.micro_batches), len(rows))
     captions = sum(len(data.images[row].captions) for row in rows) * images // len(rows)
-    return Workload(
-        images,
-        captions,
-        rows=run.feature_shape[0],
-        cols=run.feature_shape[1],
-        input_size=model.input_size,
-        hidden_size=model.grid_hidden_size,
-        directions=model.directions,
-        precision=precision_name(torch.float32, allows_tf32(device)),
+    precision = precision_name(getattr(torch, training.precision), allows_tf32(device))
+    sized = functools.partial(
+        Workload, images, captions, *run.feature_shape[:2], precision=precision
     )
+    if isinstance(model, AdaptiveConfig):
+        return sized(
+            input_size=model.embedding_size + model.hidden_size,
+            hidden_size=model.hidden_size,
+            attention_size=model.attention_size,
+            ops=("sentinel_lstm" if model.sentinel else "lstm", "adaptive_attention"),
+        )
+    if isinstance(model, BiGridConfig):
+        used = {
+            "grid_lstm": True,
+            "attention_grid_lstm": model.attention_grid,
+            "adaptive_attention": not model.outer_tanh,
+        }
+        return sized(
+            input_size=model.input_size,
+            hidden_size=model.grid_hidden_size,
+            directions=model.directions,
+            attention_size=model.decoder_size,
+            ops=tuple(op for op in used if used[op]),
+        )
+    return None
 
 
 def _fastest_that_passes(device: torch.device, workload: Workload) -> str:
@@ -39,9 +57,12 @@ def _fastest_that_passes(device: torch.device, workload: Workload) -> str:
     for name in (*PREFERRED[device.type], "reference"):
         finding = probe(name, device, workload)
         if finding.passed:
-            took = finding.seconds["grid_lstm"] + _WORDS * finding.seconds["attention_grid_lstm"]
+            took = sum(
+                seconds * (workload.words if op == "attention_grid_lstm" else 1)  # once a word
+                for op, seconds in finding.seconds.items()
+            )
             step_seconds[name] = took
-            note(f"  {name}: passed; the grids of a step take {took * 1e3:.1f} ms")
+            note(f"  {name}: passed; the fused ops of a step take {took * 1e3:.1f} ms")
         else:
             note(f"  {name}: {'FAILED' if finding.usable else 'not usable'}: {finding.reason}")
     if not step_seconds:
@@ -56,6 +77,6 @@ def choose_backend(run: Run, data: Data, device: torch.device, backend: str) -> 
             return run.backend
         if run.backend:
             note(f"This run trained on the {run.backend} backend, which cannot run on {device}")
-        if device.type in CHECKED_DEVICES:
-            return _fastest_that_passes(device, _workload(run, data, device))
+        if device.type in CHECKED_DEVICES and (workload := _workload(run, data, device)):
+            return _fastest_that_passes(device, workload)
     return resolve_backend(backend, device)

@@ -18,7 +18,7 @@ from gridlstm.captioning.progress import progress_bar
 
 _PACKAGES = ("torch", "triton", "numpy", "timm", "pycocoevalcap")
 _CPU = torch.device("cpu")
-_FOR_THE_INTERPRETER = Workload(2, 2, 2, 3, 7, 18, 2)
+_FOR_THE_INTERPRETER = Workload(2, 2, 2, 3, 7, 18, 2, words=2, attention_size=9)
 
 
 def _version(package: str) -> str | None:

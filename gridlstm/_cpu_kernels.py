@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from gridlstm import _extensions
-from gridlstm._kernels import Kernels, Sweep
+from gridlstm._kernels import Kernels
+from gridlstm._problems import Problem
 
+_CPU = torch.device("cpu")
 _IMPORTED_IN = os.getpid()
 _HUGE_BUFFER_BYTES = 4 << 20
 
@@ -41,6 +43,8 @@ def thread_count() -> int:
 
 
 class CpuKernels(Kernels):
+    packs_sequences = True
+
     def why_unusable(self, device: torch.device) -> str | None:
         if device.type != "cpu":
             return f"it takes CPU tensors, and these are on {device}"
@@ -65,6 +69,9 @@ class CpuKernels(Kernels):
         return buffer
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        if a.shape[1] == 0:
+            out.zero_()
+            return
         build, threads = _builds()[instruction_set()], thread_count()
         workspace = a.new_empty(build.matmul_workspace(threads))
         build.matmul(
@@ -83,16 +90,14 @@ class CpuKernels(Kernels):
             c_stride=out.stride(0),
         )
 
-    def forward(self, sweep: Sweep) -> None:
-        self._launch("forward", sweep)
+    def forward(self, problem: Problem) -> None:
+        self._launch("forward", problem)
 
-    def backward(self, sweep: Sweep) -> None:
-        self._launch("backward", sweep)
+    def backward(self, problem: Problem) -> None:
+        self._launch("backward", problem)
 
-    def _launch(self, name: str, sweep: Sweep) -> None:
-        build, threads = _builds()[instruction_set()], thread_count()
-        directions, _, gate_rows, _ = sweep.weight_hh.shape
-        floats = build.sweep_workspace(directions, gate_rows // sweep.hidden, sweep.hidden, threads)
-        workspace = self.empty((floats,), torch.float32, sweep.front.device)
-        addresses = {key: buffer.data_ptr() for key, buffer in sweep.buffers().items()}
-        getattr(build, name)(workspace.data_ptr(), threads, **sweep.sizes(), **addresses)
+    def _launch(self, name: str, problem: Problem) -> None:
+        passes, threads = getattr(_builds()[instruction_set()], problem.kind), thread_count()
+        given = problem.sizes() | {key: b.data_ptr() for key, b in problem.buffers().items()}
+        workspace = self.empty((passes.workspace(threads, **given),), torch.float32, _CPU)
+        getattr(passes, name)(workspace.data_ptr(), threads, **given)

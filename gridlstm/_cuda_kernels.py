@@ -1,38 +1,19 @@
 """The `cuda` backend: launches the CUDA kernels. csrc/cuda/geometry.h says what they need."""
 
-import dataclasses
 import os
 from types import ModuleType
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gridlstm import _extensions
-from gridlstm._kernels import Kernels, Sweep
+from gridlstm._kernels import Kernels
+from gridlstm._padding import padded
 from gridlstm._precision import precision_name
+from gridlstm._problems import Attention, Problem, Sweep
 
 _OLDEST_GPU = (8, 0)
 _ALIGNMENT = 16
-# The last dimension of the other buffers is made of runs of H hidden units.
-_WITHOUT_UNITS = ("mask", "alpha", "d_alpha")
-_WRITTEN = {False: ("front", "out", "gates", "h_in", "c_in"), True: ("front", "d_gates")}
-
-
-def _widen(tensor: Tensor, hidden: int, wider: int) -> Tensor:
-    """Pads each run of `hidden` values in the last dimension with zeros."""
-    return F.pad(tensor.unflatten(-1, (-1, hidden)), (0, wider - hidden)).flatten(-2).contiguous()
-
-
-def _padded(sweep: Sweep, wider: int) -> Sweep:
-    """The same sweep with more hidden units. Their weights are zero, so they change no others."""
-    hidden = sweep.hidden
-    buffers = {
-        name: buffer if name in _WITHOUT_UNITS else _widen(buffer, hidden, wider)
-        for name, buffer in sweep.buffers().items()
-    }
-    buffers["weight_hh"] = _widen(buffers["weight_hh"].mT, hidden, wider).mT.contiguous()
-    return dataclasses.replace(sweep, **buffers)  # type: ignore[arg-type]
 
 
 class CudaKernels(Kernels):
@@ -58,56 +39,67 @@ class CudaKernels(Kernels):
             )
         return None
 
-    def forward(self, sweep: Sweep) -> None:
-        self._run(sweep, backward=False)
+    def forward(self, problem: Problem) -> None:
+        self._run(problem, backward=False)
 
-    def backward(self, sweep: Sweep) -> None:
-        self._run(sweep, backward=True)
+    def backward(self, problem: Problem) -> None:
+        self._run(problem, backward=True)
 
-    def _run(self, sweep: Sweep, backward: bool) -> None:
-        hidden, multiple = sweep.hidden, self.extension().HIDDEN_MULTIPLE
-        if hidden % multiple == 0:
-            self._run_aligned(sweep, backward)
-            return
-        wide = _padded(sweep, hidden + -hidden % multiple)
-        self._run_aligned(wide, backward)
-        for name in sweep.buffers().keys() & _WRITTEN[backward]:
-            units = getattr(wide, name).unflatten(-1, (-1, wide.hidden))[..., :hidden]
-            getattr(sweep, name).unflatten(-1, (-1, hidden)).copy_(units)
+    def _run(self, given: Problem, backward: bool) -> None:
+        with padded(given, backward, self.extension().HIDDEN_MULTIPLE) as problem:
+            # Only an input can start inside a user's tensor, so no result is lost with a copy.
+            buffers = {
+                name: buffer.clone() if buffer.data_ptr() % _ALIGNMENT else buffer
+                for name, buffer in problem.buffers().items()
+            }
+            if isinstance(problem, Attention):
+                dtype = problem.query.dtype
+            else:
+                dtype = buffers["weight_hh"].dtype
+                buffers |= self._recurrence_buffers(buffers, problem.kind, backward)
+            may_persist = os.environ.get("GRIDLSTM_CUDA_STEPWISE", "0") in ("", "0")
+            mode = (precision_name(dtype, problem.tf32), backward, may_persist)
+            self.launch(problem.kind, mode, problem.sizes(), buffers)
+            if isinstance(problem, Sweep) and problem.d_alpha is not None:
+                torch.sum(buffers["d_alpha"], -1, out=problem.d_alpha)
 
-    def _run_aligned(self, sweep: Sweep, backward: bool) -> None:
-        front, weight_hh, hidden = sweep.front, sweep.weight_hh, sweep.hidden
-        # Only an input can start inside a user's tensor, so no result is lost with a copy.
-        buffers = {
-            name: buffer.clone() if buffer.data_ptr() % _ALIGNMENT else buffer
-            for name, buffer in sweep.buffers().items()
-        }
-        buffers["arrivals"] = front.new_empty(self.extension().MOST_TEAMS, dtype=torch.int32)
+    def _recurrence_buffers(
+        self, buffers: dict[str, Tensor], kind: str, backward: bool
+    ) -> dict[str, Tensor]:
+        """Those that the kernels need beside, or in place of, the problem's."""
+        front, weight_hh, hidden = (
+            buffers["front"],
+            buffers["weight_hh"],
+            buffers["front"].shape[-1] // 2,
+        )
+        own = {"arrivals": front.new_empty(self.extension().MOST_TEAMS, dtype=torch.int32)}
         if backward:
-            buffers["weight_hh"] = weight_hh.flatten(1, 2).mT.contiguous()
-        else:  # lines start on diagonals of either parity, so both copies get the entering h
+            matrices = weight_hh.flatten(1, 2) if kind == Sweep.kind else weight_hh
+            own["weight_hh"] = matrices.mT.contiguous()
+        elif kind == Sweep.kind:
+            # Lines start on diagonals of either parity, so both copies get the entering h.
             h_front = weight_hh.new_empty(2, *front.shape[:3], hidden)
-            buffers["h_front"] = h_front.copy_(front[..., :hidden])
-        if sweep.d_alpha is not None:
+            own["h_front"] = h_front.copy_(front[..., :hidden])
+        if "d_alpha" in buffers:
             parts = self.extension().alpha_parts(hidden)
-            buffers["d_alpha"] = front.new_empty(*sweep.d_alpha.shape, parts)
-
-        precision = precision_name(weight_hh.dtype, sweep.tf32)
-        may_persist = os.environ.get("GRIDLSTM_CUDA_STEPWISE", "0") in ("", "0")
-        self.launch((precision, backward, may_persist), sweep.sizes(), buffers)
-        if sweep.d_alpha is not None:
-            torch.sum(buffers["d_alpha"], -1, out=sweep.d_alpha)
+            own["d_alpha"] = front.new_empty(*buffers["d_alpha"].shape, parts)
+        return own
 
     def launch(
-        self, mode: tuple[str, bool, bool], sizes: dict[str, int], buffers: dict[str, Tensor]
+        self,
+        kind: str,
+        mode: tuple[str, bool, bool],
+        sizes: dict[str, int],
+        buffers: dict[str, Tensor],
     ) -> bool:
-        """Returns whether the sweep took a single launch."""
+        """Returns whether it ran without falling back to a launch for each step."""
         addresses = {name: buffer.data_ptr() for name, buffer in buffers.items()}
+        first = next(iter(buffers.values()))
         # The extension selects the device too, but torch's guard does not create a context on the
         # previous device when it switches back.
-        with torch.cuda.device_of(buffers["front"]):
-            place = self.device_and_stream(buffers["front"].device)
-            return bool(self.extension().sweep(*mode, *place, **sizes, **addresses))
+        with torch.cuda.device_of(first):
+            place = self.device_and_stream(first.device)
+            return bool(getattr(self.extension(), kind)(*mode, *place, **sizes, **addresses))
 
     def device_and_stream(self, device: torch.device) -> tuple[int, int]:
         return device.index, torch.cuda.current_stream(device).cuda_stream

@@ -1,152 +1,157 @@
 """Registers the fused ops as `torch.ops.gridlstm.*`, with fake and autograd rules.
 
-One rule serves every backend. A forward op returns its result and the three tensors that backward
-needs, which are empty unless `save` is set. Backward gets the backend and the precision that
-forward used. These ops are internal and check nothing: `functional` is the way in.
+One set of rules serves every op and backend. With the arguments of a `Call`, the schemas are
+
+    NAME_fwd(*arguments, save, backend, tf32) -> (*results, *saved)
+    NAME_bwd(*d_results, *saved, *arguments, needs, backend, tf32) -> a gradient for each tensor
+
+An op cannot return None, so what is not saved, and a gradient that nobody needs, is an empty
+tensor. Backward gets the backend and the precision that forward used. These ops are internal and
+check nothing: `functional` is the way in.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gridlstm import _fused, _reference
-from gridlstm._kernels import Kernels
+from gridlstm._dispatch import KERNELS
+from gridlstm._fused.attention import AdaptiveAttention
+from gridlstm._fused.call import Call, dense
+from gridlstm._fused.grids import AttentionGridLstm, GridLstm
+from gridlstm._fused.lstm import Lstm
 
 # Library.define rather than custom_op, whose first call imports the compiler and Triton.
 _library = torch.library.Library("gridlstm", "DEF")
-
-_SCHEMAS = {
-    "grid_lstm_fwd": (
-        "(Tensor x, Tensor? x_vertical, Tensor weight_ih, Tensor weight_hh, Tensor? bias, "
-        "Tensor? row_state, Tensor? col_state, Tensor? mask, int flips, bool stack, bool save, "
-        "str backend, bool tf32) -> (Tensor, Tensor, Tensor, Tensor)"
-    ),
-    "grid_lstm_bwd": (
-        "(Tensor d_out, Tensor x, Tensor? x_vertical, Tensor weight_ih, Tensor weight_hh, "
-        "Tensor? mask, Tensor gates, Tensor h_in, Tensor c_in, int flips, bool[] needs, "
-        "str backend, bool tf32) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
-    ),
-    "attention_grid_lstm_fwd": (
-        "(Tensor projected, Tensor alpha, Tensor weight_hh, bool edges, bool save, str backend, "
-        "bool tf32) -> (Tensor, Tensor, Tensor, Tensor)"
-    ),
-    "attention_grid_lstm_bwd": (
-        "(Tensor d_out, Tensor alpha, Tensor weight_hh, Tensor gates, Tensor h_in, Tensor c_in, "
-        "bool edges, bool[] needs, str backend, bool tf32) -> (Tensor, Tensor, Tensor)"
-    ),
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int: "int",
+    bool: "bool",
 }
-for _name, _schema in _SCHEMAS.items():
-    _library.define(_name + _schema)
-    _library.impl(_name, getattr(_fused, _name), "CompositeExplicitAutograd")
-
-grid_lstm_fwd = torch.ops.gridlstm.grid_lstm_fwd.default
-grid_lstm_bwd = torch.ops.gridlstm.grid_lstm_bwd.default
-attention_grid_lstm_fwd = torch.ops.gridlstm.attention_grid_lstm_fwd.default
-attention_grid_lstm_bwd = torch.ops.gridlstm.attention_grid_lstm_bwd.default
 
 
-def _fake_gradients(
-    like: Tensor, shapes: Sequence[Sequence[int]], needs: Sequence[bool]
-) -> tuple[Tensor, ...]:
-    return tuple(like.new_empty(s if need else (0,)) for s, need in zip(shapes, needs, strict=True))
+class BackwardArguments(NamedTuple):
+    d_results: Sequence[Tensor | None]
+    saved: Sequence[Tensor]  # none if forward saved nothing
+    arguments: Sequence[Any]
+    needs: set[str]
+    backend: str
+    tf32: bool
 
 
-@torch.library.register_fake(grid_lstm_fwd, lib=_library)
-def _grid_lstm_fwd_fake(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    _, _, weight_hh, *_, stack, save, backend, _ = rest
-    grids = (weight_hh.shape[0], *x.shape[:3])
-    saved = _fused.allocate_saved(Kernels.empty, grids, weight_hh, save, backend)
-    return x.new_empty(_fused.output_shape(x, weight_hh, stack)), *saved
+class Op:
+    def __init__(self, call: type[Call]) -> None:
+        self.call, self.reference = call, call.reference
+        types = {field.name: _SCHEMA_TYPES[field.type] for field in dataclasses.fields(call)}
+        self.tensors = [name for name, kind in types.items() if kind.startswith("Tensor")]
+        arguments = [f"{kind} {name}" for name, kind in types.items()]
+        self.fwd = self._define(
+            "fwd", [*arguments, "bool save"], call.results + call.saved, self._forward
+        )
+        handed_back = [f"Tensor? d_result{at}" for at in range(call.results)]
+        handed_back += [f"Tensor saved{at}" for at in range(call.saved)]
+        self.bwd = self._define(
+            "bwd", [*handed_back, *arguments, "bool[] needs"], len(self.tensors), self._backward
+        )
+        torch.library.register_fake(self.fwd, self._fake_forward, lib=_library)
+        torch.library.register_fake(self.bwd, self._fake_backward, lib=_library)
+        torch.library.register_autograd(
+            self.fwd, self._differentiate, setup_context=self._remember, lib=_library
+        )
 
+    def _define(self, suffix: str, arguments: list[str], outputs: int, function: Any) -> Any:
+        name, given = f"{self.call.name}_{suffix}", ", ".join(arguments)
+        _library.define(
+            f"{name}({given}, str backend, bool tf32) -> ({', '.join(['Tensor'] * outputs)})"
+        )
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        return getattr(torch.ops.gridlstm, name).default
 
-@torch.library.register_fake(grid_lstm_bwd, lib=_library)
-def _grid_lstm_bwd_fake(d_out: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    _, weight_ih, weight_hh, *_, needs, _, _ = rest
-    (B, R, S, _), (D, _, _, width) = x.shape, weight_hh.shape
-    weights = [weight_ih.shape, weight_hh.shape, weight_hh.shape[:3]]
-    return _fake_gradients(
-        x, [x.shape, x.shape, *weights, (B, R, D, width), (B, S, D, width)], needs
-    )
+    def _forward(self, *given: Any) -> tuple[Tensor, ...]:
+        *arguments, save, backend, tf32 = given
+        lead = arguments[0]
+        results, saved = self.call(*arguments).forward(KERNELS[backend], tf32, save)
+        return *(r.to(lead.dtype) for r in results), *(saved or self._nothing_saved(lead))
 
+    def _nothing_saved(self, lead: Tensor) -> list[Tensor]:
+        return [lead.new_empty(0) for _ in range(self.call.saved)]
 
-@torch.library.register_fake(attention_grid_lstm_fwd, lib=_library)
-def _attention_grid_lstm_fwd_fake(projected: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    alpha, weight_hh, _, save, backend, _ = rest
-    B, K, R, S = alpha.shape
-    saved = _fused.allocate_saved(Kernels.empty, (1, B * K, R, S), weight_hh, save, backend)
-    return projected.new_empty(B, K, 2 * weight_hh.shape[2]), *saved
+    def _fake_forward(self, *given: Any) -> tuple[Tensor, ...]:
+        *arguments, save, backend, _ = given
+        call, lead = self.call(*arguments), arguments[0]
+        layouts = call.saved_layouts(KERNELS[backend].storage_dtype(lead.dtype)) if save else []
+        saved = [lead.new_empty(shape, dtype=dtype) for shape, dtype in layouts]
+        return *map(lead.new_empty, call.result_shapes()), *(saved or self._nothing_saved(lead))
 
+    def parse_backward(self, given: Sequence[Any]) -> BackwardArguments:
+        *rest, needs, backend, tf32 = given
+        results, outputs = self.call.results, self.call.results + self.call.saved
+        saved = rest[results:outputs] if rest[results].dim() > 1 else ()
+        needed = {name for name, need in zip(self.tensors, needs, strict=True) if need}
+        return BackwardArguments(rest[:results], saved, rest[outputs:], needed, backend, tf32)
 
-@torch.library.register_fake(attention_grid_lstm_bwd, lib=_library)
-def _attention_grid_lstm_bwd_fake(d_out: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    alpha, weight_hh, *_, needs, _, _ = rest
-    B, _, R, S = alpha.shape
-    shapes = [(B, R, S, *weight_hh.shape[:2]), alpha.shape, weight_hh.shape]
-    return _fake_gradients(alpha, shapes, needs)
+    def _backward(self, *given: Any) -> tuple[Tensor, ...]:
+        d_results, saved, arguments, needs, backend, tf32 = self.parse_backward(given)
+        lead = arguments[0]
+        found = self.call(*arguments).backward(KERNELS[backend], tf32, d_results, saved, needs)
+        return tuple(
+            dense(found[name], lead.dtype) if name in needs else lead.new_empty(0)
+            for name in self.tensors
+        )
 
+    def _fake_backward(self, *given: Any) -> tuple[Tensor, ...]:
+        _, _, arguments, needs, _, _ = self.parse_backward(given)
+        return tuple(
+            arguments[0].new_empty(tensor.shape if name in needs else (0,))
+            for name, tensor in zip(self.tensors, arguments, strict=False)
+        )
 
-def _register_autograd(
-    op: Any, tensors: int, reference: Callable[..., Tensor], fused: Callable[..., Sequence[Tensor]]
-) -> None:
-    """The op takes `tensors` tensors, the reference's options, then (save, backend, tf32)."""
-
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        *ctx.options, ctx.save, ctx.backend, ctx.tf32 = inputs[tensors:]
-        ctx.save_for_backward(*inputs[:tensors], *output[1:])
+    def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        *ctx.options, _, ctx.backend, ctx.tf32 = inputs[len(self.tensors) :]
+        saved = output[self.call.results :]
+        ctx.save_for_backward(*saved, *inputs[: len(self.tensors)])
         # Otherwise backward is handed zero-filled gradients for the saved tensors.
-        ctx.mark_non_differentiable(*output[1:])
+        ctx.mark_non_differentiable(*saved)
         ctx.set_materialize_grads(False)
 
-    def backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    def _differentiate(self, ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        d_results = d_outputs[: self.call.results]
         wanted = [at for at, need in enumerate(ctx.needs_input_grad) if need]
-        gradients: dict[int, Tensor] = {}
-        if d_out is not None:
-            *inputs, gates, h_in, c_in = ctx.saved_tensors
+        gradients: dict[int, Tensor | None] = {}
+        if any(d_result is not None for d_result in d_results):
+            tensors = ctx.saved_tensors
             if torch.is_grad_enabled():
-                found = _differentiable_gradients(reference, inputs, ctx.options, wanted, d_out)
+                arguments = [*tensors[self.call.saved :], *ctx.options]
+                found = self._differentiable_gradients(arguments, wanted, d_results)
                 gradients = dict(zip(wanted, found, strict=True))
             else:
-                saved = (gates, h_in, c_in)
-                if not ctx.save:  # a graph that was traced without gradients, and is now trained
-                    saved = op(*inputs, *ctx.options, True, ctx.backend, ctx.tf32)[1:]
-                every = fused(ctx, d_out, inputs, saved)
+                needs = ctx.needs_input_grad[: len(self.tensors)]
+                every = self.bwd(*d_results, *tensors, *ctx.options, needs, ctx.backend, ctx.tf32)
                 gradients = {at: every[at] for at in wanted}
         return tuple(gradients.get(at) for at in range(len(ctx.needs_input_grad)))
 
-    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
+    def _differentiable_gradients(
+        self, arguments: Sequence[Any], wanted: Sequence[int], d_results: Sequence[Tensor | None]
+    ) -> Sequence[Tensor | None]:
+        """For create_graph=True. The kernels have no second derivative, and the reference does."""
+        # Views keep the gradients apart when one tensor is passed as two arguments.
+        views = [a.view_as(a) if isinstance(a, Tensor) else a for a in arguments]
+        with torch.autocast(views[0].device.type, enabled=False):
+            results = self.reference(*views)
+        pairs = [
+            (result, d_result)
+            for result, d_result in zip(results, d_results, strict=True)
+            if d_result is not None and result.requires_grad
+        ]
+        if not pairs:
+            return [None] * len(wanted)
+        outputs, d_outputs = zip(*pairs, strict=True)
+        leaves = [views[at] for at in wanted]
+        return torch.autograd.grad(outputs, leaves, d_outputs, create_graph=True, allow_unused=True)
 
 
-def _differentiable_gradients(
-    reference: Callable[..., Tensor],
-    inputs: Sequence[Tensor | None],
-    options: Sequence[Any],
-    wanted: Sequence[int],
-    d_out: Tensor,
-) -> Sequence[Tensor]:
-    """For create_graph=True. The kernels have no second derivative, and the reference does."""
-    # Views keep the gradients apart when one tensor is passed as two arguments.
-    views: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    out = reference(*views, *options)
-    return torch.autograd.grad(out, [views[at] for at in wanted], d_out, create_graph=True)
-
-
-def _grid_lstm_gradients(
-    ctx: Any, d_out: Tensor, inputs: Sequence[Tensor | None], saved: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    flips, needs = ctx.options[0], ctx.needs_input_grad[:7]
-    return grid_lstm_bwd(d_out, *inputs[:4], inputs[7], *saved, flips, needs, ctx.backend, ctx.tf32)
-
-
-def _attention_grid_lstm_gradients(
-    ctx: Any, d_out: Tensor, inputs: Sequence[Tensor | None], saved: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    edges, needs = ctx.options[0], ctx.needs_input_grad[:3]
-    return attention_grid_lstm_bwd(d_out, *inputs[1:], *saved, edges, needs, ctx.backend, ctx.tf32)
-
-
-_register_autograd(grid_lstm_fwd, 8, _reference.grid_lstm, _grid_lstm_gradients)
-_register_autograd(
-    attention_grid_lstm_fwd, 3, _reference.attention_grid_lstm, _attention_grid_lstm_gradients
-)
+GRID_LSTM, ATTENTION_GRID_LSTM = Op(GridLstm), Op(AttentionGridLstm)
+LSTM, ADAPTIVE_ATTENTION = Op(Lstm), Op(AdaptiveAttention)

@@ -87,7 +87,7 @@ def grid_lstm(
     mask: Tensor | None,
     flips: int,
     stack: bool,
-) -> Tensor:
+) -> tuple[Tensor]:
     B, R, S, C = x.shape
     D, H = weight_hh.shape[0], weight_hh.shape[3] // 2
     exact = _exact(x)
@@ -139,10 +139,12 @@ def grid_lstm(
     swept, back = torch.cat(outputs, 1).unbind(0), order.argsort(1)
     grids = [cells.index_select(0, back[d]).transpose(0, 1) for d, cells in enumerate(swept)]
     merged = torch.stack(grids, 2) if stack else sum(grids[1:], grids[0]).contiguous()
-    return merged.unflatten(1, (R, S))
+    return (merged.unflatten(1, (R, S)),)
 
 
-def attention_grid_lstm(projected: Tensor, alpha: Tensor, weight_hh: Tensor, edges: bool) -> Tensor:
+def attention_grid_lstm(
+    projected: Tensor, alpha: Tensor, weight_hh: Tensor, edges: bool
+) -> tuple[Tensor]:
     """alpha is (B,K,R,S), and the result (B,K,4H)."""
     B, K, R, S = alpha.shape
     H = weight_hh.shape[2] // 2
@@ -173,7 +175,7 @@ def attention_grid_lstm(projected: Tensor, alpha: Tensor, weight_hh: Tensor, edg
             if k >= R - 1:
                 last_row.append(torch.cat([h[0, -1, :, 1], c[0, -1, :, 1]], -1))
     sums = [torch.stack(states).sum(0) for states in (last_column, last_row)]
-    return torch.cat(sums, -1).to(dtype).view(B, K, 4 * H)
+    return (torch.cat(sums, -1).to(dtype).view(B, K, 4 * H),)
 
 
 def lstm(

@@ -2,7 +2,8 @@
 
 import torch
 
-from gridlstm._kernels import Kernels, Sweep
+from gridlstm._kernels import Kernels
+from gridlstm._problems import Problem
 
 
 class TritonKernels(Kernels):
@@ -13,12 +14,14 @@ class TritonKernels(Kernels):
             return f"Triton does not load ({error}). Install the Triton that your torch requires"
         return why_unusable(device)
 
-    def forward(self, sweep: Sweep) -> None:
-        from gridlstm.triton_kernels import sweep_fwd
+    def forward(self, problem: Problem) -> None:
+        self._launch("fwd", problem)
 
-        sweep_fwd(sweep.buffers(), sweep.sizes(), sweep.tf32)
+    def backward(self, problem: Problem) -> None:
+        self._launch("bwd", problem)
 
-    def backward(self, sweep: Sweep) -> None:
-        from gridlstm.triton_kernels import sweep_bwd
+    def _launch(self, name: str, problem: Problem) -> None:
+        from gridlstm import triton_kernels
 
-        sweep_bwd(sweep.buffers(), sweep.sizes(), sweep.tf32)
+        launcher = getattr(triton_kernels, f"{problem.kind}_{name}")
+        launcher(problem.buffers(), problem.sizes(), problem.tf32)

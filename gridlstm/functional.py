@@ -9,16 +9,14 @@ Visual Spatial Attention". The others are those of "Knowing When to Look: Adapti
 Visual Sentinel for Image Captioning".
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from gridlstm import _checks, _ops, _reference
+from gridlstm import _checks, _ops
 from gridlstm._corners import as_corners, to_flips
-from gridlstm._dispatch import BackendError, requested_backend, resolve_backend
-from gridlstm._precision import allows_tf32, autocast, autocast_dtype
+from gridlstm._precision import autocast
+from gridlstm._run import run
 
 __all__ = ["adaptive_attention", "attention_grid_lstm", "grid_lstm", "lstm", "sentinel_lstm"]
 
@@ -37,6 +35,7 @@ def grid_lstm(
     col_state: Tensor | None = None,
     corners: Sequence[str] | None = None,
     merge: str = "sum",
+    recompute: bool = False,
     backend: str = "auto",
 ) -> Tensor:
     """Sweeps a Grid LSTM over a batch of grids, from one to four corners (equations 1-16).
@@ -53,6 +52,7 @@ def grid_lstm(
         col_state: (B,S,D,2H), the h'|c' that enters each column; zero by default.
         corners: where each direction starts; the first D of ("tl", "br", "tr", "bl") by default.
         merge: "sum" adds the directions, and "stack" keeps them apart.
+        recompute: keep only the arguments for backward, which then runs the sweep again.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Returns:
@@ -70,9 +70,8 @@ def grid_lstm(
     if mask is not None:  # a NaN would reach the gradient of weight_ih, as 0 * NaN
         x = x.where(mask[..., None], 0)
         x_vertical = None if x_vertical is None else x_vertical.where(mask[..., None], 0)
-    tensors = (x, x_vertical, *rest, mask)
-    options = (to_flips(corners), merge == "stack")
-    return _run(_reference.grid_lstm, _ops.grid_lstm_fwd, tensors, options, backend)
+    arguments = (x, x_vertical, *rest, mask, to_flips(corners), merge == "stack")
+    return run(_ops.GRID_LSTM, arguments, backend, recompute)[0]
 
 
 def attention_grid_lstm(
@@ -81,6 +80,7 @@ def attention_grid_lstm(
     weight_hh: Tensor,
     *,
     readout: str = "last",
+    recompute: bool = False,
     backend: str = "auto",
 ) -> Tensor:
     """Sums up a grid with a Grid LSTM that is gated by attention weights (equations 19-20).
@@ -94,6 +94,7 @@ def attention_grid_lstm(
         weight_hh: (2,2H,2H).
         readout: "last" gives the last cell's h|c|h'|c'. "edges" gives h|c summed down the last
             column, then h'|c' summed along the last row, which every cell's memory reaches.
+        recompute: keep only the arguments for backward, which then runs the sweep again.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Returns:
@@ -103,11 +104,8 @@ def attention_grid_lstm(
     _checks.check_attention_grid_lstm(projected, alpha, weight_hh)
     _checks.check_choice("readout", readout, _checks.READOUTS)
     single = alpha.dim() == 3
-    tensors = (projected, alpha[:, None] if single else alpha, weight_hh)
-    options = (readout == "edges",)
-    out = _run(
-        _reference.attention_grid_lstm, _ops.attention_grid_lstm_fwd, tensors, options, backend
-    )
+    arguments = (projected, alpha[:, None] if single else alpha, weight_hh, readout == "edges")
+    (out,) = run(_ops.ATTENTION_GRID_LSTM, arguments, backend, recompute)
     return out.squeeze(1) if single else out
 
 
@@ -170,8 +168,7 @@ def _lstm(
     _checks.check_lstm(gates, *tensors)
     if lengths is not None:
         lengths = _checks.as_lengths(lengths, "B", x.shape[:1], x.shape[1], x.device)
-    with torch.autocast(x.device.type, enabled=False):
-        h, s, h_last, c_last = _reference.lstm(*tensors, lengths)
+    h, s, h_last, c_last = run(_ops.LSTM, (*tensors, lengths), backend)
     return h, s, (h_last, c_last)
 
 
@@ -206,41 +203,5 @@ def adaptive_attention(
     """
     tensors = autocast(query, keys, values, weight, sentinel, sentinel_key, mask)
     _checks.check_adaptive_attention(*tensors)
-    with torch.autocast(query.device.type, enabled=False):
-        context, alpha = _reference.adaptive_attention(*tensors)
+    context, alpha = run(_ops.ADAPTIVE_ATTENTION, tensors, backend)
     return context, alpha
-
-
-def _transformed(tensors: Sequence[Tensor]) -> bool:
-    """Under forward mode or torch.func, where a custom op would fail or give zero tangents."""
-    return torch._C._are_functorch_transforms_active() or any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    )
-
-
-def _run(
-    reference: Callable[..., Tensor],
-    fused: Callable[..., tuple[Tensor, ...]],
-    tensors: Sequence[Tensor | None],
-    options: Sequence[int],
-    backend: str,
-) -> Tensor:
-    given = [tensor for tensor in tensors if tensor is not None]
-    lead = given[0]
-    name = resolve_backend(backend, lead.device, lead.dtype)
-    if name != "reference" and _transformed(given):
-        if requested_backend(backend) != "auto":
-            raise BackendError(
-                f"the {name} backend cannot run under forward-mode differentiation or torch.func. "
-                'Use backend="auto" or "reference"'
-            )
-        name = "reference"
-
-    # An empty batch leaves nothing for a kernel to do.
-    if name == "reference" or any(tensor.numel() == 0 for tensor in given):
-        if autocast_dtype(lead) is None:
-            return reference(*tensors, *options)
-        with torch.autocast(lead.device.type, enabled=False):
-            return reference(*tensors, *options)
-    save = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
-    return fused(*tensors, *options, save, name, allows_tf32(lead.device))[0]

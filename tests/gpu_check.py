@@ -23,7 +23,7 @@ from gridlstm._probe import run_with_limit  # noqa: E402
 from support.emulation import build  # noqa: E402
 
 JOBS = [sys.executable, "-m", "support.gpu_jobs"]
-KERNEL_NAMES = {"cuda": "recurrence_kernel", "triton": "sweep_"}
+KERNEL_NAMES = {"cuda": "gridlstm", "triton": "wd_kernel"}  # the namespace; *_fwd and *_bwd
 SITE = ROOT / "build" / "gpu-check-site"  # the environment itself may be read-only
 LINES_SHOWN = 40
 

@@ -58,7 +58,7 @@ def test_a_failure_or_a_hang_hides_no_other_part(gpu_check):
         "in ./tests/kernel",
     ):
         assert text in page
-    assert page.count("reference") == 8  # two ops in four precisions
+    assert page.count("reference") == 16  # four ops in four precisions
 
     _, again, _ = gpu_check("timing", *on_cpu, "--seconds", "0.01")
     assert again == outcomes | {"timing": ["TIMED OUT"]}

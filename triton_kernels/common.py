@@ -1,4 +1,4 @@
-"""Device functions that both sweeps use."""
+"""Device functions that several kernels use."""
 
 import triton
 import triton.language as tl

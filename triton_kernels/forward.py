@@ -1,7 +1,7 @@
 """The forward sweep: the recurrent product with the gates in its epilogue.
 
 Programs are laid out as (cells, parts, directions), where a *part* is BLOCK_H hidden units of one
-axis. The buffers are those of a `Sweep` (gridlstm/_kernels.py), and one more:
+axis. The buffers are those of a `Sweep` (gridlstm/_problems.py), and one more:
 
     h_front  (2,D,N,R+S,H): the h of `front` in the products' dtype. Other parts still read a cell's
              h while one writes the next, so diagonal k reads copy k % 2 and writes the other.

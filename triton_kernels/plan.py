@@ -61,3 +61,22 @@ def launches(
     for step in range(steps):
         length = min(step + 1, steps - step, longest)
         yield Launch((_ceil_div(N * length, tiles["BLOCK_M"]), parts(tiles), D), 0, step, step + 1)
+
+
+def scan_launches(
+    tiles: dict[str, Any], B: int, T: int, backward: bool
+) -> Iterator[tuple[tuple[int, int], int, int]]:
+    """Each launch's grid, with its first step and the one after its last."""
+    programs, steps = _ceil_div(B, tiles["BLOCK_M"]), T + backward
+    if tiles["H"] <= _WHOLE_GRID_HIDDEN:
+        yield (programs, 1), 0, steps
+        return
+    for step in range(steps):
+        yield (programs, _ceil_div(tiles["H"], tiles["BLOCK_H"])), step, step + 1
+
+
+# The attention kernels with a program for each query: a row of a tile is one 16-byte load for each
+# of 16 threads in half precision. The other has tall tiles in one warp, since it sums over their
+# rows for every query, which then needs no shared memory.
+QUERY_TILES = {"BLOCK_N": 16, "BLOCK_A": 128, "num_warps": 4}
+TANH_TILES = {"BLOCK_N": 32, "BLOCK_A": 16, "num_warps": 1}

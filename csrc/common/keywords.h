@@ -3,7 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include "sweep.h"
+#include "problems.h"
 
 namespace gridlstm {
 
@@ -24,15 +24,32 @@ void read(const py::kwargs& given, const char* name, T*& field) {
 #define GRIDLSTM_READ(field) read(given, #field, p.field)
 
 template <typename Stored>
-SweepOf<Stored> read_sweep(const py::kwargs& given) {
-  SweepOf<Stored> p;
+void read_problem(const py::kwargs& given, SweepOf<Stored>& p) {
   GRIDLSTM_READ(directions), GRIDLSTM_READ(samples), GRIDLSTM_READ(rows), GRIDLSTM_READ(cols);
   GRIDLSTM_READ(hidden), GRIDLSTM_READ(samples_per_image), GRIDLSTM_READ(flips);
   GRIDLSTM_READ(stacked), GRIDLSTM_READ(weight_hh), GRIDLSTM_READ(mask), GRIDLSTM_READ(alpha);
   GRIDLSTM_READ(front), GRIDLSTM_READ(gates), GRIDLSTM_READ(h_in), GRIDLSTM_READ(c_in);
   GRIDLSTM_READ(projected), GRIDLSTM_READ(bias), GRIDLSTM_READ(out);
   GRIDLSTM_READ(d_out), GRIDLSTM_READ(d_gates), GRIDLSTM_READ(d_alpha);
-  return p;
+}
+
+template <typename Stored>
+void read_problem(const py::kwargs& given, ScanOf<Stored>& p) {
+  GRIDLSTM_READ(samples), GRIDLSTM_READ(steps), GRIDLSTM_READ(hidden), GRIDLSTM_READ(gate_count);
+  GRIDLSTM_READ(weight_hh), GRIDLSTM_READ(lengths), GRIDLSTM_READ(order), GRIDLSTM_READ(front);
+  GRIDLSTM_READ(c_in), GRIDLSTM_READ(gates), GRIDLSTM_READ(bias), GRIDLSTM_READ(h_in);
+  GRIDLSTM_READ(h), GRIDLSTM_READ(s), GRIDLSTM_READ(d_h), GRIDLSTM_READ(d_s);
+  GRIDLSTM_READ(d_gates);
+}
+
+template <typename Stored>
+void read_problem(const py::kwargs& given, AttentionOf<Stored>& p) {
+  GRIDLSTM_READ(images), GRIDLSTM_READ(queries), GRIDLSTM_READ(regions), GRIDLSTM_READ(key_size);
+  GRIDLSTM_READ(value_size), GRIDLSTM_READ(query), GRIDLSTM_READ(keys), GRIDLSTM_READ(values);
+  GRIDLSTM_READ(weight), GRIDLSTM_READ(sentinel), GRIDLSTM_READ(sentinel_key), GRIDLSTM_READ(mask);
+  GRIDLSTM_READ(alpha), GRIDLSTM_READ(context), GRIDLSTM_READ(d_context), GRIDLSTM_READ(d_scores);
+  GRIDLSTM_READ(d_query), GRIDLSTM_READ(d_keys), GRIDLSTM_READ(d_weight);
+  GRIDLSTM_READ(d_sentinel), GRIDLSTM_READ(d_sentinel_key);
 }
 
 }  // namespace gridlstm

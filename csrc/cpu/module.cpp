@@ -48,11 +48,26 @@ void matmul(const Kernels& kernels, std::uintptr_t workspace, int threads,
   kernels.matmul(p, reinterpret_cast<float*>(workspace), threads);
 }
 
-template <auto Pass>
-void sweep(const Kernels& kernels, std::uintptr_t workspace, int threads, const py::kwargs& given) {
-  const Sweep p = read_sweep<float>(given);
-  const py::gil_scoped_release unlocked;
-  (kernels.*Pass)(p, reinterpret_cast<float*>(workspace), threads);
+template <typename Problem>
+void bind_passes(py::module_& module, const char* name) {
+  using Own = Passes<Problem>;
+  const auto runner = [](auto pass) {
+    return [pass](const Own& passes, std::uintptr_t workspace, int threads, const py::kwargs& given) {
+      Problem p;
+      read_problem(given, p);
+      const py::gil_scoped_release unlocked;
+      (passes.*pass)(p, reinterpret_cast<float*>(workspace), threads);
+    };
+  };
+  py::class_<Own>(module, name, py::module_local())
+      .def("workspace",
+           [](const Own& passes, int threads, const py::kwargs& given) {
+             Problem p;
+             read_problem(given, p);
+             return passes.workspace(p, threads);
+           })
+      .def("forward", runner(&Own::forward))
+      .def("backward", runner(&Own::backward));
 }
 
 // Only a hint: where the system has no huge pages, nothing changes.
@@ -71,16 +86,16 @@ void prefer_huge_pages([[maybe_unused]] std::uintptr_t address,
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace gridlstm;
+  bind_passes<Sweep>(module, "SweepPasses");
+  bind_passes<Scan>(module, "ScanPasses");
+  bind_passes<Attention>(module, "AttentionPasses");
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def("matmul_workspace",
            [](const Kernels& kernels, int threads) { return kernels.matmul_workspace(threads); })
-      .def("sweep_workspace",
-           [](const Kernels& kernels, Index directions, Index gates, Index hidden, int threads) {
-             return kernels.sweep_workspace(directions, gates, hidden, threads);
-           })
       .def("matmul", &matmul)
-      .def("forward", &sweep<&Kernels::forward>)
-      .def("backward", &sweep<&Kernels::backward>);
+      .def_readonly("sweep", &Kernels::sweep)
+      .def_readonly("scan", &Kernels::scan)
+      .def_readonly("attention", &Kernels::attention);
   module.def("instruction_sets", &instruction_sets);
   module.def("prefer_huge_pages", &prefer_huge_pages);
 #if defined(_OPENMP)

@@ -1,7 +1,7 @@
 // What the bindings hand to the CPU kernels. Everything is float32, and nothing allocates or fails.
 #pragma once
 
-#include "../common/sweep.h"
+#include "../common/problems.h"
 
 namespace gridlstm {
 
@@ -24,14 +24,24 @@ struct Matmul {
 };
 
 using Sweep = SweepOf<float>;
+using Scan = ScanOf<float>;
+using Attention = AttentionOf<float>;
 
-// The entry points of one instruction set. Workspaces are counted in floats and 64-byte aligned.
+// Workspaces are counted in floats, and are 64-byte aligned.
+template <typename Problem>
+struct Passes {
+  Index (*workspace)(const Problem&, int threads);
+  void (*forward)(const Problem&, float* workspace, int threads);
+  void (*backward)(const Problem&, float* workspace, int threads);
+};
+
+// The entry points of one instruction set.
 struct Kernels {
   Index (*matmul_workspace)(int threads);
   void (*matmul)(const Matmul&, float* workspace, int threads);
-  Index (*sweep_workspace)(Index directions, Index gates, Index hidden, int threads);
-  void (*forward)(const Sweep&, float* workspace, int threads);
-  void (*backward)(const Sweep&, float* workspace, int threads);
+  Passes<Sweep> sweep;
+  Passes<Scan> scan;
+  Passes<Attention> attention;
 };
 
 }  // namespace gridlstm

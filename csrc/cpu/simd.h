@@ -73,6 +73,18 @@ GRIDLSTM_INLINE void copy(float* to, const float* from, Index count) {
   for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
 }
 
+GRIDLSTM_INLINE void fill_zeros(float* to, Index count) {
+  std::memset(to, 0, count * sizeof(float));
+}
+
+// Calls visit(offset, lanes) for the vectors of `size` floats. In the loop, `lanes` is a constant.
+template <typename Visit>
+GRIDLSTM_INLINE void for_vectors(Index size, const Visit& visit) {
+  Index at = 0;
+  for (; at + kLanes <= size; at += kLanes) visit(at, kLanes);
+  if (at < size) visit(at, size - at);
+}
+
 GRIDLSTM_INLINE float sum_lanes(Vec v) {
   float total = 0;
   for (int i = 0; i < kLanes; ++i) total += v[i];
@@ -105,9 +117,15 @@ GRIDLSTM_INLINE void transpose(Vec (&square)[kLanes]) {
   }
 }
 
-// exp(x) - 1, to about 4e-7 of its own size, which keeps tanh exact near zero. NaN passes through.
-GRIDLSTM_INLINE Vec expm1(Vec x) {
-  const Vec limit = splat(80.0f);  // both activations have saturated, and 2^n is still normal
+constexpr float kExpLimit = 80.0f;  // both activations have saturated, and 2^n is still normal
+
+// exp(x) = two_to_n * (1 + rest), for x clamped to the limit. NaN passes through.
+struct Exponential {
+  Vec two_to_n, rest;
+};
+
+GRIDLSTM_INLINE Exponential exponential(Vec x) {
+  const Vec limit = splat(kExpLimit);
   x = x < -limit ? -limit : x;
   x = x > limit ? limit : x;
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
@@ -116,7 +134,19 @@ GRIDLSTM_INLINE Vec expm1(Vec x) {
   const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
   const Vec two_to_n = (Vec)(((Bits)rounded << 23) + (127u << 23));
   const Vec series = 0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))));
-  return two_to_n * (r + r * r * series) + (two_to_n - 1.0f);
+  return {two_to_n, r + r * r * series};
+}
+
+// Zero below the limit.
+GRIDLSTM_INLINE Vec exp(Vec x) {
+  const auto [two_to_n, rest] = exponential(x);
+  return x < -kExpLimit ? Vec{} : two_to_n * rest + two_to_n;
+}
+
+// exp(x) - 1, to about 4e-7 of its own size, which keeps tanh exact near zero.
+GRIDLSTM_INLINE Vec expm1(Vec x) {
+  const auto [two_to_n, rest] = exponential(x);
+  return two_to_n * rest + (two_to_n - 1.0f);
 }
 
 GRIDLSTM_INLINE Vec sigmoid(Vec x) { return 1.0f / (2.0f + expm1(-x)); }

@@ -96,8 +96,8 @@ struct Workspace {
   }
 };
 
-inline Index sweep_workspace(Index directions, Index gates, Index hidden, int threads) {
-  return Workspace(directions, gates, hidden).block(threads);
+inline Index sweep_workspace(const Sweep& p, int threads) {
+  return Workspace(p.directions, p.alpha ? 2 : 4, p.hidden).block(threads);
 }
 
 }  // namespace gridlstm::GRIDLSTM_ISA

@@ -74,7 +74,7 @@ class Backward : public GridPass<P, G, true> {
       Word live[kLaneRows];
       GRIDLSTM_UNROLL
       for (int i = 0; i < kLaneRows; ++i) {
-        alpha[i] = G == 2 ? load_float(p.alpha, sites_[i].cell, is_cell(sites_[i])) : 0.0f;
+        alpha[i] = G == 2 ? Floats{p.alpha}.load_one(sites_[i].cell, is_cell(sites_[i])) : 0.0f;
         live[i] = pass_.liveness(sites_[i].cell, is_cell(sites_[i]));
       }
       GRIDLSTM_UNROLL
@@ -100,8 +100,7 @@ class Backward : public GridPass<P, G, true> {
           d_alpha += shuffle_xor(d_alpha, 1);
           d_alpha += shuffle_xor(d_alpha, 2);
           if (is_cell(site) && unit_ % kBandColumns == 0) {
-            const Word word[1] = {as_word(d_alpha)};
-            store_global(p.d_alpha + site.cell * pass_.tiling().tiles() + tile_, word);
+            Floats{p.d_alpha}.store_one(site.cell * pass_.tiling().tiles() + tile_, d_alpha);
           }
         }
       }

@@ -99,7 +99,7 @@ class Forward : public GridPass<P, G, false> {
       }
       Floats{p.front}.load(in.c, (site.line * 2 + 1) * H + unit_, site.present);
       pass_.h_front(step_).load(in.h, site.line * H + unit_, site.present && p.gates);
-      in.alpha = G == 2 ? load_float(p.alpha, site.cell, site.present) : 0.0f;
+      in.alpha = G == 2 ? Floats{p.alpha}.load_one(site.cell, site.present) : 0.0f;
       in.live = pass_.liveness(site.cell, site.present);
     }
 
@@ -137,7 +137,7 @@ class Forward : public GridPass<P, G, false> {
           Values{p.gates}.store((saved * G + gate) * H + unit_, gates[gate]);
         }
       }
-      if constexpr (G == 4) {
+      if (G == 4 && p.out) {
         const Index out = (pass_.output(site.cell) * 2 + axis_) * 2 * H + unit_;
         Values{p.out}.store(out, h);
         Values{p.out}.store(out + H, c);

@@ -4,10 +4,10 @@
 // Every step multiplies an *operand*, one row a cell, by the weights. Forward, the operand is h|h'
 // and the result the gates' sums. Backward, it is the gate gradients, and the result the gradient
 // of h. The result's columns are cut into *tiles*, each on one axis, and the depth into *chunks*.
-// One warp computes kTileRows rows of one tile.
+// One warp computes kTileRows rows of one tile. A scan is planned as a grid of one row and one axis.
 #pragma once
 
-#include "../common/sweep.h"
+#include "../common/problems.h"
 
 #if defined(__CUDACC__)
 #define GRIDLSTM_ANYWHERE __host__ __device__ __forceinline__
@@ -20,13 +20,14 @@ namespace gridlstm::cuda {
 constexpr int kWarpLanes = 32;
 constexpr int kMostWarps = 8;     // leaves each thread 255 registers
 constexpr int kTileRows = 32;     // two mma instructions high
-constexpr int kBandColumns = 16;  // a tile is two or four *bands*, each two mma instructions wide
+constexpr int kBandColumns = 16;  // a tile is one to five *bands*, each two mma instructions wide
 constexpr int kPieceBytes = 16;   // what one lane copies at a time
 constexpr int kChunkBytes = 64;   // two mma instructions deep, in any precision
 constexpr int kStages = 4;        // chunks of the operand that a warp keeps in shared memory
 constexpr int kRingBytes = kStages * kTileRows * kChunkBytes;
 constexpr int kHiddenMultiple = 8;  // keeps every run of H values 16-byte aligned
 constexpr int kMostTeams = 1024;    // counters in the caller's buffer
+constexpr int kAttentionWarps = 4;  // in a block of the attention kernels
 
 template <typename T>
 GRIDLSTM_ANYWHERE constexpr T smaller(T a, T b) {
@@ -45,14 +46,15 @@ GRIDLSTM_ANYWHERE constexpr T ceil_div(T a, T b) {
 
 struct Tiling {
   bool backward;
-  int gates, hidden, element_bytes;
+  int axes, gates, hidden, element_bytes;
 
-  // Forward, the bands are the gates of 16 hidden units. Backward, they are 16 units each.
-  GRIDLSTM_ANYWHERE constexpr int bands() const { return backward ? 2 : gates; }
-  GRIDLSTM_ANYWHERE constexpr int units() const { return (backward ? 2 : 1) * kBandColumns; }
+  // Forward, the bands are the gates of 16 hidden units. Backward, they are 16 units each. A scan
+  // has one, since two would not fit in an A100's shared memory at the paper's hidden size of 512.
+  GRIDLSTM_ANYWHERE constexpr int bands() const { return backward ? axes : gates; }
+  GRIDLSTM_ANYWHERE constexpr int units() const { return (backward ? bands() : 1) * kBandColumns; }
   GRIDLSTM_ANYWHERE constexpr int tiles_per_axis() const { return ceil_div(hidden, units()); }
-  GRIDLSTM_ANYWHERE constexpr int tiles() const { return 2 * tiles_per_axis(); }
-  GRIDLSTM_ANYWHERE constexpr int depth() const { return 2 * hidden * (backward ? gates : 1); }
+  GRIDLSTM_ANYWHERE constexpr int tiles() const { return axes * tiles_per_axis(); }
+  GRIDLSTM_ANYWHERE constexpr int depth() const { return axes * hidden * (backward ? gates : 1); }
   GRIDLSTM_ANYWHERE constexpr int depth_bytes() const { return depth() * element_bytes; }
   GRIDLSTM_ANYWHERE constexpr int chunks() const { return ceil_div(depth_bytes(), kChunkBytes); }
   // Of one chunk of one tile's weights.
@@ -91,19 +93,28 @@ GRIDLSTM_ANYWHERE constexpr Index step_count(bool backward, Index rows, Index co
   return rows + cols - 1 + backward;
 }
 
-// A kernel's one argument. The sweep differs from gridlstm/_kernels.py in four ways:
-//   hidden     is a multiple of kHiddenMultiple, and every buffer is 16-byte aligned;
-//   out        is stacked, unless there is only one direction;
-//   weight_hh  is transposed for backward, to (D,2H,2*G*H), so that the depth is contiguous;
-//   d_alpha    is (N,R,S,tiles), and the caller sums it, so that no atomics are needed.
-struct Launch {
-  SweepOf<void> sweep;
-  // (2,D,N,R+S,H), forward only: the h of `front`, in the products' type. Other warps still read a
-  // cell's h while one writes the next, so step k reads copy k % 2 and writes the other.
-  void* h_front;
+// Every kernel has one argument, which holds its problem. That differs from gridlstm/_problems.py:
+//   hidden, key_size and value_size are multiples of kHiddenMultiple;
+//   every buffer is 16-byte aligned;
+//   weight_hh is transposed for backward, to (D,2H,2*G*H) or (H,G*H), so the depth is contiguous;
+//   a sweep's out is stacked, unless there is only one direction;
+//   a sweep's d_alpha is (N,R,S,tiles), and the caller sums it, so that no atomics are needed;
+//   a scan is never packed.
+struct Schedule {
   unsigned* arrivals;  // (kMostTeams): how often each team's blocks have finished a step
   Plan plan;
   int first_step, last_step;  // the last is not included
+};
+
+struct SweepLaunch : Schedule {
+  SweepOf<void> p;
+  // (2,D,N,R+S,H), forward only: the h of `front`, in the products' type. Other warps still read a
+  // cell's h while one writes the next, so step k reads copy k % 2 and writes the other.
+  void* h_front;
+};
+
+struct ScanLaunch : Schedule {
+  ScanOf<void> p;
 };
 
 enum class Precision { kFloat32, kTf32, kFloat16, kBfloat16 };
@@ -112,8 +123,17 @@ GRIDLSTM_ANYWHERE constexpr int element_bytes(Precision precision) {
   return precision == Precision::kFloat32 || precision == Precision::kTf32 ? 4 : 2;
 }
 
-// The kernel's address, for the runtime. kernels.cu defines this once for each precision.
+// The kernels' addresses, for the runtime.
+struct Kernels {
+  struct Recurrence {
+    const void *forward, *backward;
+  } grid, attention_grid, lstm, sentinel_lstm;
+  // Null for TF32, since they multiply no matrices.
+  const void *attention, *attention_scores_bwd, *attention_tanh_bwd;
+};
+
+// kernels.cu defines this once for each precision.
 template <Precision P>
-const void* find_kernel(bool backward, int gates);
+Kernels find_kernels();
 
 }  // namespace gridlstm::cuda

@@ -11,15 +11,16 @@ template <Precision P, int G, bool Backward>
 class GridPass {
  public:
   static_assert(G == 2 || G == 4, "the attention cell has two gates, and the LSTM cell four");
+  using Launch = SweepLaunch;
   static constexpr Precision kPrecision = P;
-  static constexpr int kBands = Tiling{Backward, G, 0, 0}.bands();
+  static constexpr int kBands = Tiling{Backward, 2, G, 0, 0}.bands();
 
   static GRIDLSTM_DEVICE Tiling tiling_for(const Launch& launch) {
-    return {Backward, G, static_cast<int>(launch.sweep.hidden), element_bytes(P)};
+    return {Backward, 2, G, static_cast<int>(launch.p.hidden), element_bytes(P)};
   }
 
   GRIDLSTM_DEVICE GridPass(const Launch& launch, int direction)
-      : launch(launch), p(launch.sweep), direction(direction), R(p.rows), S(p.cols), H(p.hidden) {}
+      : launch(launch), p(launch.p), direction(direction), R(p.rows), S(p.cols), H(p.hidden) {}
 
   GRIDLSTM_DEVICE Tiling tiling() const { return tiling_for(launch); }
 

@@ -11,8 +11,9 @@
 #define GRIDLSTM_DEVICE __device__ __forceinline__
 #define GRIDLSTM_UNROLL _Pragma("unroll")
 #define GRIDLSTM_ROLLED _Pragma("unroll 1")
-#define GRIDLSTM_KERNEL __global__ __launch_bounds__(kMostWarps* kWarpLanes, 1)
-#define GRIDLSTM_ARGUMENT __grid_constant__ const
+// With at most so many warps in a block, and registers for at least so many blocks.
+#define GRIDLSTM_KERNEL(warps, blocks) __global__ __launch_bounds__((warps) * kWarpLanes, blocks)
+#define GRIDLSTM_ARGUMENT(Type) __grid_constant__ const Type
 
 namespace gridlstm::cuda {
 
@@ -48,8 +49,9 @@ GRIDLSTM_DEVICE void await(unsigned* counter, unsigned target) {
   } while (seen < target);
 }
 
-// Global memory. Loads bypass L1, and give a default unless `wanted`, whatever the address.
-// A predicate rather than a branch lets the compiler issue many loads before it waits for one.
+// Global memory. Loads give a default unless `wanted`, whatever the address. A predicate rather
+// than a branch lets the compiler issue many loads before it waits for one. They bypass L1 unless
+// `Cached`, which is only for what no other block writes during the launch.
 
 #define GRIDLSTM_LOAD_IF(instruction) "{ .reg .pred wanted; setp.ne.b32 wanted, " instruction "; }"
 
@@ -62,29 +64,37 @@ GRIDLSTM_DEVICE Word load_byte(const std::uint8_t* from, bool wanted, Word other
   return value;
 }
 
-template <int N>
+#define GRIDLSTM_LOAD_WORDS(load) \
+  if constexpr (N == 1) { \
+    asm volatile(GRIDLSTM_LOAD_IF("%2, 0; @wanted " load ".b32 %0, [%1]") \
+                 : "+r"(to[0]) \
+                 : "l"(address), "r"(int{wanted}) \
+                 : "memory"); \
+  } else if constexpr (N == 2) { \
+    asm volatile(GRIDLSTM_LOAD_IF("%3, 0; @wanted " load ".v2.b32 {%0, %1}, [%2]") \
+                 : "+r"(to[0]), "+r"(to[1]) \
+                 : "l"(address), "r"(int{wanted}) \
+                 : "memory"); \
+  } else { \
+    asm volatile(GRIDLSTM_LOAD_IF("%5, 0; @wanted " load ".v4.b32 {%0, %1, %2, %3}, [%4]") \
+                 : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) \
+                 : "l"(address), "r"(int{wanted}) \
+                 : "memory"); \
+  }
+
+template <bool Cached = false, int N>
 GRIDLSTM_DEVICE void load_global(Word (&to)[N], const void* from, bool wanted) {
   static_assert(N == 1 || N == 2 || N == 4, "a load moves 4, 8 or 16 bytes");
   const auto address = __cvta_generic_to_global(from);
   for (Word& word : to) word = 0;
-  if constexpr (N == 1) {
-    asm volatile(GRIDLSTM_LOAD_IF("%2, 0; @wanted ld.global.cg.b32 %0, [%1]")
-                 : "+r"(to[0])
-                 : "l"(address), "r"(int{wanted})
-                 : "memory");
-  } else if constexpr (N == 2) {
-    asm volatile(GRIDLSTM_LOAD_IF("%3, 0; @wanted ld.global.cg.v2.b32 {%0, %1}, [%2]")
-                 : "+r"(to[0]), "+r"(to[1])
-                 : "l"(address), "r"(int{wanted})
-                 : "memory");
+  if constexpr (Cached) {
+    GRIDLSTM_LOAD_WORDS("ld.global")
   } else {
-    asm volatile(GRIDLSTM_LOAD_IF("%5, 0; @wanted ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4]")
-                 : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
-                 : "l"(address), "r"(int{wanted})
-                 : "memory");
+    GRIDLSTM_LOAD_WORDS("ld.global.cg")
   }
 }
 
+#undef GRIDLSTM_LOAD_WORDS
 #undef GRIDLSTM_LOAD_IF
 
 template <int N>

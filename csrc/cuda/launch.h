@@ -1,4 +1,4 @@
-// Launches a sweep on the caller's device and stream. Nothing here synchronizes or allocates, so a
+// Launches the kernels on the caller's device and stream. Nothing here synchronizes or allocates, so a
 // CUDA graph can capture it. Errors become std::runtime_error.
 #pragma once
 
@@ -43,32 +43,36 @@ inline Device properties(int device) {
           attribute(cudaDevAttrCooperativeLaunch) != 0};
 }
 
-// The kernel, opted in to all the shared memory that the current device can give it, which is left
-// in `device`. Always asking for the same amount keeps threads that launch different sizes from
-// undoing each other's request.
-inline const void* prepared_kernel(Precision precision, const Tiling& tiling, Device& device) {
-  constexpr decltype(&find_kernel<Precision::kFloat32>) kFinders[] = {
-      find_kernel<Precision::kFloat32>, find_kernel<Precision::kTf32>,
-      find_kernel<Precision::kFloat16>, find_kernel<Precision::kBfloat16>};
-  const void* kernel = kFinders[static_cast<int>(precision)](tiling.backward, tiling.gates);
+inline Kernels kernels_for(Precision precision) {
+  constexpr decltype(&find_kernels<Precision::kFloat32>) kFinders[] = {
+      find_kernels<Precision::kFloat32>, find_kernels<Precision::kTf32>,
+      find_kernels<Precision::kFloat16>, find_kernels<Precision::kBfloat16>};
+  return kFinders[static_cast<int>(precision)]();
+}
+
+// Opts the kernel in to all the shared memory that the current device can give it, and returns the
+// device with that amount. Always asking for the same keeps threads that launch different sizes
+// from undoing each other's request.
+inline Device prepare(const void* kernel, int device_index) {
+  Device device = properties(device_index);
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernel");
   device.shared_bytes -= static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              device.shared_bytes),
         "asking for shared memory");
-  return kernel;
+  return device;
 }
 
 // Throws unless the driver accepts this runtime and the build has code for this GPU.
 inline void probe(int device) {
   const OnDevice on(device);
-  Device found = properties(device);
-  prepared_kernel(Precision::kFloat32, {false, 4, kHiddenMultiple, 4}, found);
+  prepare(kernels_for(Precision::kFloat32).grid.forward, device);
 }
 
 // False if the GPU cannot hold all blocks at once, as under MPS limits. Then nothing has run.
-inline bool launch_cooperatively(const void* kernel, Launch launch, const Device& device,
+template <typename Launch>
+bool launch_cooperatively(const void* kernel, Launch launch, const Device& device,
                                  cudaStream_t stream) {
   const Plan& plan = launch.plan;
   const int threads = plan.warps * kWarpLanes;
@@ -91,42 +95,83 @@ inline bool launch_cooperatively(const void* kernel, Launch launch, const Device
   return true;
 }
 
-inline void launch_plainly(const void* kernel, Launch launch, cudaStream_t stream) {
-  const Plan& plan = launch.plan;
-  void* arguments[] = {&launch};
-  check(cudaLaunchKernel(kernel, dim3(plan.blocks), dim3(plan.warps * kWarpLanes), arguments,
-                         plan.shared_bytes, stream),
+template <typename Argument>
+void launch_plainly(const void* kernel, Argument argument, Index blocks, int warps, int shared_bytes,
+                    cudaStream_t stream) {
+  void* arguments[] = {&argument};
+  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(warps * kWarpLanes),
+                         arguments, shared_bytes, stream),
         "the launch");
 }
 
+// How a problem is to be run, and where.
+struct Request {
+  Precision precision;
+  bool backward, may_persist;
+  int device;
+  cudaStream_t stream;
+};
+
 // Fills in the launch's plan and steps, and runs it. Returns whether one launch did it all.
-inline bool run_sweep(Launch launch, Precision precision, bool backward, bool may_persist,
-                      int device_index, cudaStream_t stream) {
-  const SweepOf<void>& p = launch.sweep;
-  const Tiling tiling{backward, p.alpha ? 2 : 4, static_cast<int>(p.hidden),
-                      element_bytes(precision)};
-  const Problem problem{tiling, p.directions, p.samples, p.rows, p.cols};
-  const int steps = static_cast<int>(step_count(backward, p.rows, p.cols));
+template <typename Launch>
+bool run_recurrence(Launch launch, const Problem& problem, const Kernels::Recurrence& kernels,
+                    const Request& request) {
+  const void* kernel = request.backward ? kernels.backward : kernels.forward;
+  const int steps = static_cast<int>(step_count(request.backward, problem.rows, problem.cols));
+  const OnDevice on(request.device);
+  const Device device = prepare(kernel, request.device);
+  const auto as_planned = [&] {
+    const Plan& plan = launch.plan;
+    launch_plainly(kernel, launch, plan.blocks, plan.warps, plan.shared_bytes, request.stream);
+  };
 
-  const OnDevice on(device_index);
-  Device device = properties(device_index);
-  const void* kernel = prepared_kernel(precision, tiling, device);
-
-  launch.plan = make_plan(problem, device, may_persist);
+  launch.plan = make_plan(problem, device, request.may_persist);
   if (launch.plan.persistent) {
     launch.first_step = 0, launch.last_step = steps;
     if (launch.plan.slices == 1) {
-      launch_plainly(kernel, launch, stream);
+      as_planned();
       return true;
     }
-    if (launch_cooperatively(kernel, launch, device, stream)) return true;
+    if (launch_cooperatively(kernel, launch, device, request.stream)) return true;
     launch.plan = plan_stepwise(problem, device);
   }
   for (int step = 0; step < steps; ++step) {
     launch.first_step = step, launch.last_step = step + 1;
-    launch_plainly(kernel, launch, stream);
+    as_planned();
   }
   return false;
+}
+
+inline bool run(const SweepLaunch& launch, const Request& request) {
+  const SweepOf<void>& p = launch.p;
+  const Tiling tiling{request.backward, 2, p.alpha ? 2 : 4, static_cast<int>(p.hidden),
+                      element_bytes(request.precision)};
+  const Kernels kernels = kernels_for(request.precision);
+  return run_recurrence(launch, {tiling, p.directions, p.samples, p.rows, p.cols},
+                        p.alpha ? kernels.attention_grid : kernels.grid, request);
+}
+
+inline bool run(const ScanLaunch& launch, const Request& request) {
+  const ScanOf<void>& p = launch.p;
+  const Tiling tiling{request.backward, 1, static_cast<int>(p.gate_count),
+                      static_cast<int>(p.hidden), element_bytes(request.precision)};
+  const Kernels kernels = kernels_for(request.precision);
+  return run_recurrence(launch, {tiling, 1, p.samples, 1, p.steps},
+                        p.gate_count == 5 ? kernels.sentinel_lstm : kernels.lstm, request);
+}
+
+inline bool run(const AttentionOf<void>& p, const Request& request) {
+  const OnDevice on(request.device);
+  const Kernels kernels = kernels_for(request.precision);
+  const auto in_warps = [&](const void* kernel, Index warps) {
+    launch_plainly(kernel, p, ceil_div<Index>(warps, kAttentionWarps), kAttentionWarps, 0,
+                   request.stream);
+  };
+  in_warps(request.backward ? kernels.attention_scores_bwd : kernels.attention, p.images * p.queries);
+  if (request.backward) {
+    in_warps(kernels.attention_tanh_bwd, p.images * ceil_div<Index>(p.key_size, kBandColumns));
+  }
+  return true;
 }
 
 }  // namespace gridlstm::cuda

@@ -14,22 +14,33 @@ Precision precision_named(const std::string& name) {
   throw py::value_error("there is no precision named " + name);
 }
 
-bool sweep(const std::string& precision, bool backward, bool may_persist, int device,
-           std::uintptr_t stream, const py::kwargs& given) {
-  Launch p{};
-  p.sweep = read_sweep<void>(given);
-  GRIDLSTM_READ(h_front), GRIDLSTM_READ(arrivals);
-  const Precision chosen = precision_named(precision);
+void read_argument(const py::kwargs& given, SweepLaunch& p) {
+  read_problem(given, p.p), GRIDLSTM_READ(arrivals), GRIDLSTM_READ(h_front);
+}
+
+void read_argument(const py::kwargs& given, ScanLaunch& p) {
+  read_problem(given, p.p), GRIDLSTM_READ(arrivals);
+}
+
+void read_argument(const py::kwargs& given, AttentionOf<void>& p) { read_problem(given, p); }
+
+template <typename Argument>
+bool launch(const std::string& precision, bool backward, bool may_persist, int device,
+            std::uintptr_t stream, const py::kwargs& given) {
+  Argument argument{};
+  read_argument(given, argument);
+  const Request request{precision_named(precision), backward, may_persist, device,
+                        reinterpret_cast<cudaStream_t>(stream)};
   const py::gil_scoped_release unlocked;
-  return run_sweep(p, chosen, backward, may_persist, device,
-                   reinterpret_cast<cudaStream_t>(stream));
+  return run(argument, request);
 }
 
 // The plan that a problem gets on a device with the given properties, and each block's share.
 py::dict describe_plan(const std::string& precision, bool backward, bool may_persist,
                        const py::kwargs& given) {
-  Problem p{{backward, 0, 0, element_bytes(precision_named(precision))}, 0, 0, 0, 0};
+  Problem p{{backward, 0, 0, 0, element_bytes(precision_named(precision))}, 0, 0, 0, 0};
   GRIDLSTM_READ(directions), GRIDLSTM_READ(samples), GRIDLSTM_READ(rows), GRIDLSTM_READ(cols);
+  read(given, "axes", p.tiling.axes);
   read(given, "gates", p.tiling.gates), read(given, "hidden", p.tiling.hidden);
   Device device;
   read(given, "multiprocessors", device.multiprocessors);
@@ -57,10 +68,12 @@ py::dict describe_plan(const std::string& precision, bool backward, bool may_per
 
 PYBIND11_MODULE(_cuda, module) {
   using namespace gridlstm::cuda;
-  module.def("sweep", &sweep);
+  module.def("sweep", &launch<SweepLaunch>);
+  module.def("scan", &launch<ScanLaunch>);
+  module.def("attention", &launch<gridlstm::AttentionOf<void>>);
   module.def("probe", &probe);
   module.def("describe_plan", &describe_plan);
-  module.def("alpha_parts", [](int hidden) { return Tiling{true, 2, hidden, 0}.tiles(); });
+  module.def("alpha_parts", [](int hidden) { return Tiling{true, 2, 2, hidden, 0}.tiles(); });
   module.attr("HIDDEN_MULTIPLE") = kHiddenMultiple;
   module.attr("MOST_TEAMS") = kMostTeams;
 }

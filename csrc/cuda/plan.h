@@ -43,7 +43,9 @@ inline std::optional<Plan> plan_persistent(const Problem& p, const Device& devic
   const int tiles = p.tiling.tiles(), directions = static_cast<int>(p.directions);
   const Index tile_bytes = Index{p.tiling.chunks()} * p.tiling.chunk_bytes();
   std::optional<Plan> best;
-  for (const int warps : {kMostWarps, kMostWarps / 2}) {
+  // A scan has few rows for each block, so it can give up more warps to make room for weights.
+  const int fewest_warps = p.tiling.axes == 1 ? 2 : 4;
+  for (int warps = kMostWarps; warps >= fewest_warps; warps /= 2) {
     for (int width = 1; width <= tiles; ++width) {
       const Index shared_bytes = width * tile_bytes + warps * kRingBytes;
       if (shared_bytes > device.shared_bytes) break;

@@ -10,7 +10,7 @@ constexpr int kQuadUnits = 4;
 using Quad = float[kQuadUnits];
 
 // A buffer whose elements have precision P. Offsets count elements.
-template <Precision P>
+template <Precision P, bool Cached = false>
 struct Buffer {
   static constexpr int kWords = kQuadUnits * element_bytes(P) / 4;
   const void* base;
@@ -27,7 +27,7 @@ struct Buffer {
   // Zeros unless `wanted`.
   GRIDLSTM_DEVICE void load(Quad& to, Index offset, bool wanted) const {
     Word words[kWords];
-    load_global(words, at(offset), wanted);
+    load_global<Cached>(words, at(offset), wanted);
     GRIDLSTM_UNROLL
     for (int i = 0; i < kWords; ++i) {
       if constexpr (kWords == kQuadUnits) {
@@ -58,15 +58,23 @@ struct Buffer {
     }
     store_global(at(offset), words);
   }
+
+  // Zero unless `wanted`.
+  GRIDLSTM_DEVICE float load_one(Index offset, bool wanted) const {
+    static_assert(element_bytes(P) == 4, "only floats are accessed singly");
+    Word word[1];
+    load_global<Cached>(word, at(offset), wanted);
+    return as_float(word[0]);
+  }
+
+  GRIDLSTM_DEVICE void store_one(Index offset, float value) const {
+    static_assert(element_bytes(P) == 4, "only floats are accessed singly");
+    const Word word[1] = {as_word(value)};
+    store_global(at(offset), word);
+  }
 };
 
 using Floats = Buffer<Precision::kFloat32>;
-
-GRIDLSTM_DEVICE float load_float(const float* base, Index offset, bool wanted) {
-  Word word[1];
-  load_global(word, Floats{base}.at(offset), wanted);
-  return as_float(word[0]);
-}
 
 GRIDLSTM_DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp(-x)); }
 

@@ -1,6 +1,6 @@
 // The kernel: steps of a recurrence, each a product with an epilogue. A Pass supplies the rest:
 //
-//   kPrecision, kBands, tiling_for(launch)
+//   Launch, kPrecision, kBands, tiling_for(launch)
 //   weight_row(tile, band, unit)    the depth-long weights of one column, or null past the last
 //   most_rows(step)                 operand rows for each sample, at most
 //   Item(pass, step, tile, lane)    a lane's view of one tile in one step, with
@@ -15,7 +15,7 @@ namespace gridlstm::cuda {
 
 // Copies `count` chunks of the block's weights, from chunk `first` on, as (tile, chunk, column).
 template <typename Pass>
-GRIDLSTM_DEVICE void load_weights(const Pass& pass, const Launch& launch, const Share& share,
+GRIDLSTM_DEVICE void load_weights(const Pass& pass, const typename Pass::Launch& launch, const Share& share,
                                   Word to, int first, int count) {
   constexpr int kColumns = Pass::kBands * kBandColumns;
   const int lane = thread_index() % kWarpLanes, bytes = Pass::tiling_for(launch).depth_bytes();
@@ -32,7 +32,7 @@ GRIDLSTM_DEVICE void load_weights(const Pass& pass, const Launch& launch, const 
       const int byte = (first + chunk) * kChunkBytes + piece * kPieceBytes;
       const bool wanted = row && byte < bytes;
       copy_async(start + chunk * kColumns * kChunkBytes,
-                 wanted ? row + byte : launch.sweep.weight_hh, wanted);
+                 wanted ? row + byte : launch.p.weight_hh, wanted);
     }
   }
   commit_copies();
@@ -41,7 +41,7 @@ GRIDLSTM_DEVICE void load_weights(const Pass& pass, const Launch& launch, const 
 }
 
 // Returns once every block of the team has finished `steps` steps, with their writes visible.
-GRIDLSTM_DEVICE void meet(const Launch& launch, const Share& share, int steps) {
+GRIDLSTM_DEVICE void meet(const Schedule& launch, const Share& share, int steps) {
   sync_block();  // this block has finished the step
   if (launch.plan.slices == 1) return;
   if (thread_index() == 0) {
@@ -52,11 +52,12 @@ GRIDLSTM_DEVICE void meet(const Launch& launch, const Share& share, int steps) {
 }
 
 template <typename Pass>
-GRIDLSTM_KERNEL void recurrence_kernel(GRIDLSTM_ARGUMENT Launch launch) {
+GRIDLSTM_KERNEL(kMostWarps, 1)
+void recurrence_kernel(GRIDLSTM_ARGUMENT(typename Pass::Launch) launch) {
   using Tile = WarpTile<Pass::kPrecision, Pass::kBands>;
   const Plan& plan = launch.plan;
   const Tiling tiling = Pass::tiling_for(launch);
-  const Share share = plan.share(block_index(), tiling.tiles(), launch.sweep.samples);
+  const Share share = plan.share(block_index(), tiling.tiles(), launch.p.samples);
   const Pass pass(launch, share.direction);
 
   const int warp = thread_index() / kWarpLanes, lane = thread_index() % kWarpLanes;

@@ -38,7 +38,7 @@ struct Operand {
 template <Precision P, int Bands>
 class WarpTile {
  public:
-  static_assert(Bands == 2 || Bands == 4, "the sums must fit in registers");
+  static_assert(Bands >= 1 && Bands <= 5, "the sums must fit in registers");
   static constexpr int kWeightChunkBytes = Bands * kBandColumns * kChunkBytes;
 
   Quad sums[kLaneRows][Bands] = {};

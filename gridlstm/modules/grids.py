@@ -18,6 +18,8 @@ Device = torch.device | str | int | None
 class _GridModule(nn.Module):
     """The parameters that the grids share, for `gates` gates and the given direction axes."""
 
+    recompute = False  # for a layer that was pickled without it
+
     def __init__(
         self,
         input_size: int,
@@ -25,6 +27,7 @@ class _GridModule(nn.Module):
         gates: int,
         directions: tuple[int, ...],
         bias: bool,
+        recompute: bool,
         backend: str,
         device: Device,
         dtype: torch.dtype | None,
@@ -34,6 +37,7 @@ class _GridModule(nn.Module):
         _checks.check_size("hidden_size", hidden_size)
         _checks.check_choice("backend", backend, CHOICES)
         self.input_size, self.hidden_size, self.backend = input_size, hidden_size, backend
+        self.recompute = recompute
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -55,6 +59,8 @@ class _GridModule(nn.Module):
 
     def _describe(self, **settings: object) -> str:
         settings.update(bias=self.bias is not None, backend=self.backend)
+        if self.recompute:
+            settings["recompute"] = True
         named = ", ".join(f"{name}={value!r}" for name, value in settings.items())
         return f"{self.input_size}, {self.hidden_size}, {named}"
 
@@ -73,13 +79,16 @@ class GridLSTM(_GridModule):
         directions: int | Sequence[str] = 1,
         bias: bool = True,
         merge: str = "sum",
+        recompute: bool = False,
         backend: str = "auto",
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         corners = as_corners("directions", directions)
         _checks.check_choice("merge", merge, _checks.MERGES)
-        super().__init__(input_size, hidden_size, 4, (len(corners),), bias, backend, device, dtype)
+        super().__init__(
+            input_size, hidden_size, 4, (len(corners),), bias, recompute, backend, device, dtype
+        )
         self.corners, self.merge = corners, merge
 
     def forward(
@@ -102,6 +111,7 @@ class GridLSTM(_GridModule):
             col_state=col_state,
             corners=self.corners,
             merge=self.merge,
+            recompute=self.recompute,
             backend=self.backend,
         )
 
@@ -119,6 +129,7 @@ class BiGridLSTM(GridLSTM):
         *,
         bias: bool = True,
         merge: str = "sum",
+        recompute: bool = False,
         backend: str = "auto",
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -129,6 +140,7 @@ class BiGridLSTM(GridLSTM):
             directions=4,
             bias=bias,
             merge=merge,
+            recompute=recompute,
             backend=backend,
             device=device,
             dtype=dtype,
@@ -148,12 +160,13 @@ class AttentionGridLSTM(_GridModule):
         *,
         readout: str = "edges",
         bias: bool = True,
+        recompute: bool = False,
         backend: str = "auto",
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         _checks.check_choice("readout", readout, _checks.READOUTS)
-        super().__init__(input_size, hidden_size, 2, (), bias, backend, device, dtype)
+        super().__init__(input_size, hidden_size, 2, (), bias, recompute, backend, device, dtype)
         self.readout = readout
 
     def project(self, x: Tensor, x_vertical: Tensor | None = None) -> Tensor:
@@ -166,7 +179,12 @@ class AttentionGridLSTM(_GridModule):
 
     def forward(self, projected: Tensor, alpha: Tensor) -> Tensor:
         return functional.attention_grid_lstm(
-            projected, alpha, self.weight_hh, readout=self.readout, backend=self.backend
+            projected,
+            alpha,
+            self.weight_hh,
+            readout=self.readout,
+            recompute=self.recompute,
+            backend=self.backend,
         )
 
     def extra_repr(self) -> str:

@@ -6,7 +6,14 @@ import torch
 from gridlstm.functional import grid_lstm
 from support.compare import MODES, assert_matches_equations
 from support.emulation import H100, SMALL, Emulated
-from support.problems import EVERY_EXTRA, attention_problem, gradients, grid_problem, move
+from support.problems import (
+    EVERY_EXTRA,
+    attention_problem,
+    gradients,
+    grid_problem,
+    lstm_problem,
+    move,
+)
 
 every_mode = pytest.mark.parametrize("mode", MODES)
 
@@ -63,6 +70,34 @@ def test_weights_that_do_not_fit_come_in_windows(mode):
 def test_without_a_cooperative_launch_it_goes_by_diagonals(limit):
     plans = run_both_ops(Emulated(properties=SMALL | limit), "float16", 1, 2, 2, 104, D=1)
     assert not any(plan["single"] for plan in plans)
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("gpu", "H", "plan"),
+    [
+        (SMALL, 37, {"single": True, "slices": 3, "groups": 5}),
+        (SMALL | {"multiprocessors": 1, "cooperative": False}, 20, {"single": True, "blocks": 1}),
+        (
+            SMALL | {"multiprocessors": 2, "shared_bytes": 69 * 1024, "cooperative": False},
+            72,
+            {"single": False},
+        ),
+    ],
+    ids=["teams", "one-block", "windows"],
+)
+def test_a_scan_on_each_kind_of_plan(mode, gpu, H, plan):
+    target = Emulated(properties=gpu)
+    assert_matches_equations("sentinel_lstm", lstm_problem(35, 2, 5, H), target, mode)
+    for found in target.plans:
+        assert {key: found[key] for key in plan} == plan
+        assert found["single"] or found["windows"] > 1
+
+
+def test_one_launch_covers_all_steps_of_the_papers_lstm_on_an_h100():
+    target = Emulated(properties=H100)
+    assert_matches_equations("sentinel_lstm", lstm_problem(2, 3, 16, 512), target, "bfloat16")
+    assert all(plan["single"] and plan["slices"] > 1 for plan in target.plans)
 
 
 def test_the_papers_size_on_an_h100():

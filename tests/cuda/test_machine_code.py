@@ -25,19 +25,21 @@ def test_the_machine_code(arch):
         pytest.skip(f"this nvcc is older than sm_{arch}")
     pytest.importorskip("triton")
     kernels = compile_cuda.kernels(arch)
-    assert len(kernels) == 16
+    assert len(kernels) == 7 * 4 + 3 * 3  # the attention kernels have no TF32 mode
     for key, kernel in kernels.items():
 
         def uses(pattern, kernel=kernel):
             return {name for name in kernel["instructions"] if pattern in name}
 
         assert kernel["STACK"] == 0, key
+        assert not (uses("RED") | uses("ATOM")) & uses(".F"), key
+        if key[1].startswith("attention"):
+            continue
         assert uses("HMMA") == TENSOR_CORES[key[0]], key
         assert uses("LDGSTS"), key  # cp.async
         assert bool(uses("LDSM")) == (key[0] != "float32"), key
         # The read-only cache could return what another block wrote a diagonal ago.
         assert not uses("LDG.") & uses("CONSTANT"), key
-        assert not (uses("RED") | uses("ATOM")) & uses(".F"), key
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -11,14 +11,14 @@ from support.compare import MODES
 from support.emulation import A100, H100, RTX_4090
 
 GPUS = {"A100": A100, "H100": H100, "RTX4090": RTX_4090}
-# Directions, samples, rows, columns, hidden size and gates.
+NAMES = ("directions", "samples", "rows", "cols", "hidden", "gates", "axes")
 PAPER = [
-    (4, 50, 7, 7, 128, 4),
-    (4, 50, 14, 14, 256, 4),
-    (1, 50, 7, 7, 128, 2),
-    (1, 50, 14, 14, 256, 2),
+    (4, 50, 7, 7, 128, 4, 2),
+    (4, 50, 14, 14, 256, 4, 2),
+    (1, 50, 7, 7, 128, 2, 2),
+    (1, 50, 14, 14, 256, 2, 2),
+    (1, 80, 1, 18, 512, 5, 1),
 ]
-NAMES = ("directions", "samples", "rows", "cols", "hidden", "gates")
 
 
 def plan_for(sizes, gpu, mode, backward, may_persist=True):
@@ -35,7 +35,8 @@ def random_sizes(count):
     for _ in range(count):
         gates = rng.choice((2, 4))
         directions = rng.randint(1, 4) if gates == 4 else 1
-        yield directions, spread(300), spread(200), spread(200), 8 * spread(200), gates
+        yield directions, spread(300), spread(200), spread(200), 8 * spread(200), gates, 2
+        yield 1, spread(300), 1, spread(200), 8 * spread(200), rng.choice((4, 5)), 1
 
 
 def assert_tiles(pieces, total):
@@ -46,10 +47,10 @@ def assert_tiles(pieces, total):
 
 
 def assert_sound(plan, sizes, gpu):
-    directions, samples, _, _, hidden, _ = sizes
+    directions, samples, _, _, hidden, _, axes = sizes
     assert 0 < plan["shared_bytes"] <= gpu["shared_bytes"]
     # At 255 registers a thread, 256 threads fill a multiprocessor's 65,536.
-    assert plan["threads"] in (128, 256)
+    assert plan["threads"] in (64 * axes, 128, 256)
     if plan["persistent"]:
         assert plan["windows"] == 1
         assert plan["slices"] == 1 or plan["blocks"] <= gpu["multiprocessors"]
@@ -62,7 +63,7 @@ def assert_sound(plan, sizes, gpu):
     assert sorted(key[0] for key in teams) == list(range(directions * plan["groups"]))
     for units in teams.values():
         assert len(units) == plan["slices"]
-        assert_tiles(units, 2 * plan["units_per_axis"])
+        assert_tiles(units, axes * plan["units_per_axis"])
     for direction in range(directions):
         assert_tiles([key[2:] for key in teams if key[1] == direction], samples)
 
@@ -71,7 +72,7 @@ def assert_sound(plan, sizes, gpu):
 @pytest.mark.parametrize("mode", MODES)
 def test_every_plan_is_within_limits_and_covers_the_problem_once(gpu, mode):
     kinds = set()
-    for sizes in [*PAPER, *random_sizes(150)]:
+    for sizes in [*PAPER, *random_sizes(100)]:
         for backward, may_persist in itertools.product((False, True), repeat=2):
             plan = plan_for(sizes, gpu, mode, backward, may_persist)
             assert_sound(plan, sizes, gpu)
@@ -89,6 +90,13 @@ def test_the_papers_sizes_are_persistent_in_half_precision(gpu, mode):
         assert plan["blocks"] > gpu["multiprocessors"] / 2
 
 
+@pytest.mark.parametrize(
+    ("gpu", "mode"), [(RTX_4090, "bfloat16"), (H100, "float32")], ids=["RTX4090", "H100"]
+)
+def test_one_launch_covers_the_papers_captions(gpu, mode):
+    assert all(plan_for(PAPER[-1], gpu, mode, backward)["persistent"] for backward in (False, True))
+
+
 def test_no_hidden_size_is_refused():
-    sizes = (4, 3, 5, 5, 16384, 4)
+    sizes = (4, 3, 5, 5, 16384, 4, 2)
     assert_sound(plan_for(sizes, RTX_4090, "float32", True), sizes, RTX_4090)

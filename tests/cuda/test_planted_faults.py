@@ -4,7 +4,7 @@ import pytest
 
 from support.compare import assert_matches_equations
 from support.emulation import SMALL, Emulated, Mutation
-from support.problems import EVERY_EXTRA, grid_problem
+from support.problems import EVERY_EXTRA, adaptive_problem, grid_problem
 
 PROBLEM = grid_problem(21, 3, 3, 4, 72, 1, extras=EVERY_EXTRA)
 GPU = SMALL | {"multiprocessors": 6}
@@ -63,3 +63,14 @@ def test_the_fault_is_caught(mutation, symptom):
     target = Emulated(properties=GPU, mutation=mutation)
     with pytest.raises(symptom[0], match=symptom[1]):
         assert_matches_equations("grid_lstm", PROBLEM, target, "float16")
+
+
+def test_a_missing_barrier_in_attention_is_caught():
+    mutation = Mutation(
+        "no_softmax_barrier", "attention.cuh", "sync_warp();  // every lane reads", "//"
+    )
+    problem = adaptive_problem(1, 2, 9, 8, 16)
+    with pytest.raises(WRONG_VALUES[0], match=WRONG_VALUES[1]):
+        assert_matches_equations(
+            "adaptive_attention", problem, Emulated(mutation=mutation), "float16"
+        )

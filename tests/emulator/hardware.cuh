@@ -11,8 +11,8 @@
 #define GRIDLSTM_DEVICE inline
 #define GRIDLSTM_UNROLL
 #define GRIDLSTM_ROLLED
-#define GRIDLSTM_KERNEL
-#define GRIDLSTM_ARGUMENT const
+#define GRIDLSTM_KERNEL(warps, blocks)
+#define GRIDLSTM_ARGUMENT(Type) const Type&  // so that every kernel takes one address
 
 namespace gridlstm::cuda {
 
@@ -35,7 +35,7 @@ inline Word load_byte(const std::uint8_t* from, bool wanted, Word otherwise) {
   return *from;
 }
 
-template <int N>
+template <bool Cached = false, int N>
 void load_global(Word (&to)[N], const void* from, bool wanted) {
   std::memset(to, 0, sizeof to);
   if (!wanted) return;

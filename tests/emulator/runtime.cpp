@@ -5,7 +5,6 @@
 
 #include "cuda_runtime_api.h"
 #include "fragments.h"
-#include "geometry.h"
 #include "machine.h"
 
 // support/emulation.py declares the same fields.
@@ -60,12 +59,11 @@ cudaError_t launch(const void* kernel, dim3 grid, dim3 block, void** arguments,
   }
   ++(cooperative ? gpu.cooperative_launches : gpu.plain_launches);
 
-  using gridlstm::cuda::Launch;
-  const auto function = reinterpret_cast<void (*)(Launch)>(const_cast<void*>(kernel));
+  const auto function = reinterpret_cast<void (*)(const void*)>(const_cast<void*>(kernel));
   const emulator::Grid shape{blocks, static_cast<int>(block.x), static_cast<int>(shared_bytes),
                              cooperative};
   const std::string failure = emulator::run_grid(
-      shape, memory, gpu.seed++, [&] { function(*static_cast<Launch*>(arguments[0])); });
+      shape, memory, gpu.seed++, [&] { function(arguments[0]); });
   return failure.empty() ? cudaSuccess : fail(cudaErrorLaunchFailure, failure);
 }
 

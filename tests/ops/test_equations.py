@@ -1,4 +1,4 @@
-"""Every backend against the float64 transcription of the paper's equations."""
+"""The grids, on every backend, against the float64 transcription of the paper's equations."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from support.backends import REFERENCE
 from support.compare import MODES, assert_matches_equations
+from support.layouts import LAYOUTS
 from support.problems import EVERY_EXTRA, attention_problem, grid_problem
 from support.targets import BACKENDS, CUDA_PATHS, EVERY_BUILD, NATIVE, ON_GPU, on
 
@@ -82,21 +83,19 @@ def test_the_reference_in_float64():
     assert_matches_equations("attention_grid_lstm", problem, REFERENCE, "float64")
 
 
-def reversed_strides(tensor):
-    order = list(range(tensor.dim()))[::-1]
-    return tensor.permute(order).contiguous().permute(order)
-
-
-def with_gaps(tensor):
-    return torch.stack([torch.ones_like(tensor), tensor], -1)[..., 1]
-
-
-def misaligned(tensor):
-    return torch.cat([tensor.new_ones(1), tensor.flatten()])[1:].view(tensor.shape)
+@on([*BACKENDS, CUDA_PATHS[1]])
+@pytest.mark.parametrize(("merge", "mode"), [("sum", "float32"), ("stack", "bfloat16")])
+def test_recompute(target, merge, mode):
+    problem = grid_problem(2, 2, 3, 4, 5, 3, extras=EVERY_EXTRA, merge=merge, recompute=True)
+    assert_matches_equations("grid_lstm", problem | {"corners": ("bl", "tl", "tr")}, target, mode)
+    problem = grid_problem(2, 3, 2, 4, 8, 1, extras=(), merge=merge, recompute=True)
+    assert_matches_equations("grid_lstm", problem, target, mode)
+    problem = attention_problem(2, 2, 3, 2, 5, readout="edges", recompute=True)
+    assert_matches_equations("attention_grid_lstm", problem, target, mode)
 
 
 @on(BACKENDS)
-@pytest.mark.parametrize("layout", [reversed_strides, with_gaps, misaligned])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_arguments(target, layout):
     problem = grid_problem(2, 2, 3, 20, 16, 2, extras=EVERY_EXTRA)
     assert_matches_equations("grid_lstm", problem, target, layout=layout)

@@ -3,25 +3,36 @@
 import pytest
 import torch
 
-from gridlstm.functional import attention_grid_lstm, grid_lstm
+from gridlstm.functional import adaptive_attention, attention_grid_lstm, grid_lstm, sentinel_lstm
 from support.backends import TRITON
-from support.problems import attention_problem, gradients, grid_problem, move
+from support.problems import (
+    adaptive_problem,
+    attention_problem,
+    gradients,
+    grid_problem,
+    joined,
+    lstm_problem,
+    move,
+)
 from support.targets import CUDA_PATHS, ON_GPU, on
 
 pytestmark = [pytest.mark.skipif(not ON_GPU, reason="needs a GPU"), on([TRITON, *CUDA_PATHS])]
 
 
 def make_step(device):
-    """Both ops, forward and backward, at the paper's size."""
-    grid = move(grid_problem(50, 7, 7, 256, 128, 4), device, torch.bfloat16, True)
-    attention = move(
-        attention_problem(10, 5, 7, 7, 128, readout="edges"), device, torch.bfloat16, True
-    )
+    """Every op, forward and backward, at its paper's size."""
+    problems = {
+        grid_lstm: grid_problem(50, 7, 7, 256, 128, 4),
+        attention_grid_lstm: attention_problem(10, 5, 7, 7, 128, readout="edges"),
+        sentinel_lstm: lstm_problem(80, 18, 1024, 512),
+        adaptive_attention: adaptive_problem(16, 90, 49, 512, 512),
+    }
+    problems = {op: move(p, device, torch.bfloat16, True) for op, p in problems.items()}
 
     def step():
         results = []
-        for op, given in ((grid_lstm, grid), (attention_grid_lstm, attention)):
-            out = op(**given)
+        for op, given in problems.items():
+            out = joined(op(**given))
             results += [out.detach(), *gradients(out, given, out.detach()).values()]
         return results
 

@@ -6,22 +6,27 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from gridlstm import _fused
-from gridlstm.functional import attention_grid_lstm, grid_lstm
+from gridlstm import functional
+from gridlstm.functional import adaptive_attention, grid_lstm, sentinel_lstm
 from support.accuracy import assert_close
 from support.backends import CPU, require
-from support.problems import EVERY_EXTRA, attention_problem, gradients, grid_problem, is_float, move
-from support.targets import BACKENDS, EVERY_BUILD, FUSED, on
-
-both_ops = pytest.mark.parametrize(
-    ("op", "problem"),
-    [
-        (grid_lstm, grid_problem(2, 2, 3, 4, 5, 2, extras=EVERY_EXTRA)),
-        (attention_grid_lstm, attention_problem(2, 2, 2, 3, 5, readout="edges")),
-    ],
-    ids=["grid", "attention"],
+from support.problems import (
+    EVERY_EXTRA,
+    SMALL_PROBLEMS,
+    adaptive_problem,
+    every_op,
+    gradients,
+    grid_problem,
+    is_float,
+    joined,
+    lstm_problem,
+    map_tensors,
+    move,
+    tensors,
 )
+from support.targets import BACKENDS, EVERY_BUILD, FUSED, on
 
 
 @on(BACKENDS)
@@ -94,73 +99,81 @@ def test_nan_spreads_downstream_and_to_no_other_sample(target):
 
 
 @on(BACKENDS)
-@both_ops
+@every_op
 def test_backward_repeats_and_changes_no_input(target, op, problem):
     given = move(problem, target.device, requires_grad=True)
     with target.active():
-        out = op(**given)
+        out = joined(op(**given))
         d_out = torch.randn_like(out)
         before = [out.detach().clone(), d_out.clone()]
         first = gradients(out, given, d_out, retain_graph=True)
         second = gradients(out, given, d_out)
-        assert torch.equal(op(**given), out)
+        assert torch.equal(joined(op(**given)), out)
     assert all(torch.equal(first[name], second[name]) for name in first)
     assert all(map(torch.equal, before, (out, d_out)))
-    for name, value in problem.items():
-        assert not isinstance(value, torch.Tensor) or torch.equal(given[name].cpu(), value), name
+    for name, value in tensors(problem).items():
+        assert torch.equal(tensors(given)[name].cpu(), value), name
 
 
 @on(BACKENDS)
-@both_ops
+@every_op
 def test_the_output_may_be_changed_in_place(target, op, problem):
     given = move(problem, target.device, requires_grad=True)
     with target.active():
-        expected = gradients(op(**given).relu().sum(), given, None)
-        found = gradients(op(**given).relu_().sum(), given, None)
+        expected = gradients(joined(op(**given)).relu().sum(), given, None)
+        found = gradients(joined([r.relu_() for r in tree_leaves(op(**given))]).sum(), given, None)
     for name in expected:
         assert_close(found[name], expected[name], name)
 
 
 @on(FUSED)
-@both_ops
+@every_op
 def test_each_gradient_can_be_asked_for_alone(target, op, problem):
     everything = move(problem, target.device, requires_grad=True)
     with target.active():
-        for name, expected in gradients(op(**everything).sum(), everything, None).items():
+        for name, expected in gradients(joined(op(**everything)).sum(), everything, None).items():
             given = move(problem, target.device)
-            given[name].requires_grad_()
-            assert torch.equal(gradients(op(**given).sum(), given, None)[name], expected), name
+            tensors(given)[name].requires_grad_()
+            assert torch.equal(gradients(joined(op(**given)).sum(), given, None)[name], expected), (
+                name
+            )
 
 
 @on(FUSED)
-@both_ops
-def test_nothing_is_saved_without_gradients(target, op, problem, monkeypatch):
-    sizes, allocate = [], _fused.allocate_saved
-
-    def recording(*arguments):
-        saved = allocate(*arguments)
-        sizes.append(sum(tensor.numel() for tensor in saved))
-        return saved
-
-    monkeypatch.setattr(_fused, "allocate_saved", recording)
+@every_op
+def test_nothing_is_saved_without_gradients(target, op, problem):
     trainable = move(problem, target.device, requires_grad=True)
-    with target.active():
+    with target.active() as launches:
         op(**move(problem, target.device))
         with torch.inference_mode():
             op(**trainable)
-        op(**trainable)
-    assert [size > 0 for size in sizes] == [False, False, True]
+        results = tree_leaves(op(**trainable))
+    if op is adaptive_attention:  # what it saves is a copy of alpha
+        shared = [results[1].data_ptr() == launch.alpha.data_ptr() for launch in launches[2:]]
+        assert shared == [False]
+    else:
+        assert [launch.c_in is not None for launch in launches] == [False, False, True]
+
+
+@on(BACKENDS)
+@pytest.mark.parametrize("name", ["grid_lstm", "attention_grid_lstm"])
+def test_recompute_keeps_only_the_arguments(target, name):
+    given, kept = move(SMALL_PROBLEMS[name], target.device, requires_grad=True), []
+    given.pop("mask", None)
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t)
+    with target.active(), hooks:
+        getattr(functional, name)(**given, recompute=True)
+    assert sum(t.numel() for t in kept) == sum(t.numel() for t in tensors(given).values())
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
-@both_ops
+@every_op
 def test_an_empty_batch(backend, op, problem):
-    weights = ("weight_ih", "weight_hh", "bias", "readout")
-    empty = {name: value if name in weights else value[:0] for name, value in problem.items()}
-    given = move(empty, requires_grad=True)
-    out = op(**given, backend=backend)
-    assert out.shape == (0, *op(**problem).shape[1:])
-    assert not gradients(out.sum(), given, None)["weight_hh"].any()
+    shared = {name: problem[name] for name in problem if name.startswith(("weight", "bias"))}
+    given = move(map_tensors(lambda tensor: tensor[:0], problem) | shared, requires_grad=True)
+    results = tree_leaves(op(**given, backend=backend))
+    assert [r.shape for r in results] == [(0, *r.shape[1:]) for r in tree_leaves(op(**problem))]
+    assert not joined(gradients(joined(results).sum(), given, None)).any()
 
 
 @pytest.fixture
@@ -181,6 +194,26 @@ def test_the_cpu_gives_the_same_bits_on_any_number_of_threads(B, set_threads):
             found = gradients(out, given, d_out)
             results.append([out, found["weight_hh"], found["row_state"], found["col_state"]])
     assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
+
+
+@pytest.mark.parametrize(
+    ("op", "problem"),
+    [
+        (sentinel_lstm, lstm_problem(20, 4, 9, 70)),
+        (adaptive_attention, adaptive_problem(3, 5, 9, 300, 20)),
+    ],
+    ids=["sentinel_lstm", "adaptive_attention"],
+)
+def test_so_do_the_sentinels_ops(op, problem, set_threads):
+    given, results = move(problem, requires_grad=True), []
+    with CPU.active():
+        for threads in (1, 2, 5, 16):
+            set_threads(threads)
+            out = joined(op(**given))
+            found = gradients(out, given, out.detach())
+            found.pop("bias", None)  # torch sums it
+            results.append(joined([out, found]))
+    assert all(torch.equal(results[0], other) for other in results[1:])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
@@ -206,13 +239,13 @@ def test_the_cpu_backend_leaves_subnormals_on_for_others():
 
 
 @on(BACKENDS)
-@both_ops
+@every_op
 def test_autocast_equals_casting_by_hand(target, op, problem):
     given = move(problem, target.device, requires_grad=True)
     with target.active():
         with torch.autocast(target.device, torch.bfloat16):
-            out = op(**given)
-        expected = op(**{k: v.bfloat16() if is_float(v) else v for k, v in given.items()})
+            out = joined(op(**given))
+        expected = joined(op(**map_tensors(lambda t: t.bfloat16() if is_float(t) else t, given)))
         found, wanted = (gradients(y.sum(), given, None) for y in (out, expected))
     assert out.dtype == torch.bfloat16
     assert torch.equal(out, expected)

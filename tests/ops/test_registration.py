@@ -1,76 +1,77 @@
 """The ops as torch sees them: opcheck, the compiler, and derivatives that the kernels lack."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import gridlstm
-from gridlstm import _ops
+from gridlstm import functional
 from gridlstm._precision import allows_tf32
-from gridlstm.functional import attention_grid_lstm, grid_lstm
+from gridlstm.functional import grid_lstm
 from support import equations
 from support.accuracy import assert_close
 from support.backends import CPU, require, tensor_float_32
-from support.problems import EVERY_EXTRA, attention_problem, gradients, grid_problem, move
+from support.problems import (
+    EVERY_EXTRA,
+    SMALL_PROBLEMS,
+    adaptive_problem,
+    attention_problem,
+    every_op,
+    gradients,
+    grid_problem,
+    is_float,
+    joined,
+    lstm_problem,
+    move,
+)
 from support.targets import FUSED, on
 
-ORDER = ("x", "x_vertical", "weight_ih", "weight_hh", "bias", "row_state", "col_state", "mask")
-variants = pytest.mark.parametrize(
-    ("full", "dtype"), [(True, torch.float32), (False, torch.bfloat16)], ids=["full", "bare"]
-)
-both_ops = pytest.mark.parametrize(
-    ("op", "problem"),
-    [
-        (grid_lstm, grid_problem(2, 2, 2, 3, 2, 2, extras=EVERY_EXTRA)),
-        (attention_grid_lstm, attention_problem(2, 2, 2, 2, 2, readout="edges")),
-    ],
-    ids=["grid", "attention"],
-)
+# For each op, its arguments with everything optional, and with nothing.
+FULL = SMALL_PROBLEMS | {"grid_lstm": grid_problem(2, 1, 2, 3, 4, 2, extras=EVERY_EXTRA)}
+BARE = {
+    "grid_lstm": grid_problem(2, 1, 2, 3, 4, 1, extras=(), merge="stack"),
+    "attention_grid_lstm": attention_problem(2, 1, 2, 1, 4),
+    "lstm": lstm_problem(1, 1, 3, 4, gates=4, extras=()),
+    "adaptive_attention": adaptive_problem(1, 2, 3, 4, 2, sentinel=False, masked=False),
+}
 
 
 def opcheck(op, *arguments):
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
-def detached(tensors):
-    return [None if tensor is None else tensor.detach() for tensor in tensors]
-
-
 @on(FUSED)
-@variants
-def test_opcheck_grid_lstm(target, full, dtype):
-    problem = grid_problem(2, 1, 2, 3, 4, 2 if full else 1, extras=EVERY_EXTRA if full else ())
-    tensors = [move(problem, target.device, dtype, True).get(name) for name in ORDER]
+@pytest.mark.parametrize(
+    ("name", "problem", "dtype"),
+    [
+        *(pytest.param(name, p, torch.float32, id=f"{name}-full") for name, p in FULL.items()),
+        *(pytest.param(name, p, torch.bfloat16, id=f"{name}-bare") for name, p in BARE.items()),
+    ],
+)
+def test_opcheck(target, name, problem, dtype):
     ending = (target.backend, False)
     with target.active():
-        opcheck(_ops.grid_lstm_fwd, *tensors, 12, full, True, *ending)
-        tensors = detached(tensors)
-        opcheck(_ops.grid_lstm_fwd, *tensors, 12, full, False, *ending)
-        out, *saved = _ops.grid_lstm_fwd(*tensors, 12, full, True, *ending)
-        needs = [tensor is not None for tensor in tensors[:7]]
-        opcheck(_ops.grid_lstm_bwd, out, *tensors[:4], tensors[7], *saved, 12, needs, *ending)
+        with mock.patch.object(functional, "run", wraps=functional.run) as run:
+            getattr(functional, name)(**move(problem, target.device, dtype))
+        op, plain = run.call_args.args[:2]
+        opcheck(op.fwd, *move(plain, target.device, dtype, True), True, *ending)
+        opcheck(op.fwd, *plain, False, *ending)
+        needs = [is_float(tensor) for tensor in plain[: len(op.tensors)]]
+        outputs = op.fwd(*plain, dtype == torch.float32, *ending)
+        opcheck(op.bwd, *outputs, *plain, needs, *ending)
 
 
-@on(FUSED)
-@variants
-def test_opcheck_attention_grid_lstm(target, full, dtype):
-    problem = attention_problem(2, 3 if full else 1, 2, 1, 4)
-    tensors, ending = move(problem, target.device, dtype, True).values(), (target.backend, False)
-    with target.active():
-        opcheck(_ops.attention_grid_lstm_fwd, *tensors, full, True, *ending)
-        tensors = detached(tensors)
-        opcheck(_ops.attention_grid_lstm_fwd, *tensors, full, False, *ending)
-        out, *saved = _ops.attention_grid_lstm_fwd(*tensors, full, True, *ending)
-        needs = [True, full, True]
-        opcheck(_ops.attention_grid_lstm_bwd, out, *tensors[1:], *saved, full, needs, *ending)
-
-
-@both_ops
+@every_op
 def test_the_compiler_takes_the_op_whole(op, problem):
     given = move(problem, requires_grad=True)
     torch.compiler.reset()
     with CPU.active():
-        out, expected = torch.compile(op, fullgraph=True, backend="aot_eager")(**given), op(**given)
+        compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
+        out, expected = joined(compiled(**given)), joined(op(**given))
         found, wanted = (gradients(y.sum(), given, None) for y in (out, expected))
     assert torch.equal(out, expected)
     assert all(torch.equal(found[name], wanted[name]) for name in wanted)
@@ -91,22 +92,29 @@ def test_a_compiled_function_follows_the_settings():
         assert compiled(zero) == 2
 
 
-def test_an_op_that_saved_nothing_can_still_be_differentiated():
-    given = move(attention_problem(2, 2, 2, 3, 4), requires_grad=True)
+@every_op
+def test_an_op_that_saved_nothing_can_still_be_differentiated(op, problem):
+    """As in a graph that was traced without gradients, and is now trained."""
+    given = move(problem, requires_grad=True)
     with CPU.active():
-        outs = [
-            _ops.attention_grid_lstm_fwd(*given.values(), True, s, "cpu", False)[0]
-            for s in (False, True)
-        ]
-        found, expected = (gradients(out.sum(), given, None) for out in outs)
-    assert all(torch.equal(found[name], expected[name]) for name in expected)
+        with torch.no_grad():
+            traced = make_fx(lambda *leaves: joined(op(**tree_unflatten(leaves, spec))))
+            leaves, spec = tree_flatten(given)
+            graph = traced(*leaves)
+        found, expected = (
+            gradients(y.sum(), given, None) for y in (graph(*leaves), joined(op(**given)))
+        )
+    for name in expected:
+        assert_close(found[name], expected[name], name)
 
 
-@both_ops
+@every_op
 def test_a_second_derivative_is_right(op, problem):
     def penalty_gradients(function, dtype, **options):
         given = move(problem, dtype=dtype, requires_grad=True)
-        first = gradients(function(**given, **options).sum(), given, None, create_graph=True)
+        first = gradients(
+            joined(function(**given, **options)).square().sum(), given, None, create_graph=True
+        )
         return gradients(sum(g.square().sum() for g in first.values()), given, None)
 
     require("cpu")
@@ -122,13 +130,14 @@ def test_a_differentiable_gradient_counts_a_repeated_tensor_once():
     assert_close(found, gradients(out, given, None)["x"])
 
 
-@both_ops
+@every_op
 def test_forward_mode_and_torch_func_are_right(op, problem):
     def of_weight(function, dtype=torch.float32, **options):
         given = move(problem, dtype=dtype)
-        return lambda w: function(**given | {"weight_hh": w}, **options)
+        return lambda w: joined(function(**given | {name: w}, **options))
 
-    weight, tangent = problem["weight_hh"], torch.randn_like(problem["weight_hh"])
+    name = "weight_hh" if "weight_hh" in problem else "weight"
+    weight, tangent = problem[name], torch.randn_like(problem[name])
     exact = of_weight(getattr(equations, op.__name__), torch.float64)
     _, expected = torch.func.jvp(exact, (weight.double(),), (tangent.double(),))
     assert_close(torch.func.jvp(of_weight(op), (weight,), (tangent,))[1], expected)
@@ -137,6 +146,8 @@ def test_forward_mode_and_torch_func_are_right(op, problem):
         assert_close(forward_ad.unpack_dual(dual).tangent, expected)
     batched = torch.vmap(of_weight(op))(torch.stack([weight, tangent]))
     assert_close(batched, torch.stack([exact(weight.double()), exact(tangent.double())]))
+    found = torch.func.grad(lambda w: of_weight(op)(w).square().sum())(weight)
+    assert_close(found, torch.func.grad(lambda w: exact(w).square().sum())(weight.double()))
 
     require("cpu")
     with pytest.raises(gridlstm.BackendError, match='backend="auto" or "reference"'):

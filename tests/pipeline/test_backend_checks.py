@@ -29,13 +29,14 @@ FAULTS = {
 def sabotage(monkeypatch):
     require("cpu")
 
-    def plant(statement):
+    def plant(statement, kind="sweep"):
         planted = f"""
 import os, subprocess, time, torch
 from gridlstm._cpu_kernels import CpuKernels
 def forward(self, sweep, intact=CpuKernels.forward):
     intact(self, sweep)
-    {statement}
+    if sweep.kind == {kind!r}:
+        {statement}
 CpuKernels.forward = forward
 answer(**request)"""
         monkeypatch.setattr(_probe, "_CHILD", _probe._CHILD.replace("answer(**request)", planted))
@@ -49,6 +50,15 @@ def test_a_faulty_backend_fails_its_check(sabotage, statement, reason):
     finding = _probe.probe("cpu", CPU, SMALL)
     assert (finding.usable, finding.passed, finding.seconds) == (True, False, {})
     assert reason in finding.reason
+
+
+@pytest.mark.parametrize(
+    ("kind", "buffer", "op"),
+    [("scan", "s", "sentinel_lstm"), ("attention", "alpha", "adaptive_attention")],
+)
+def test_the_sentinels_ops_are_checked_too(sabotage, kind, buffer, op):
+    sabotage(f"sweep.{buffer}.mul_(1.001)", kind)
+    assert f"in {op}, output 2 is wrong" in _probe.probe("cpu", CPU, SMALL).reason
 
 
 def test_a_backend_that_hangs_is_stopped(sabotage, monkeypatch):
@@ -70,7 +80,7 @@ def test_doctor_checks_and_times_each_usable_backend(cli):
     assert report["auto"] == "cpu"
     assert report["backends"]["cpu"]["instruction_set"] == _cpu_kernels.instruction_sets()[0]
     for name in ("reference", "cpu"):
-        assert list(report["backends"][name]["seconds"]) == ["grid_lstm", "attention_grid_lstm"]
+        assert list(report["backends"][name]["seconds"]) == list(Workload.ops)
     for backend in report["backends"].values():
         assert backend["passed"] if backend["usable"] else backend["reason"]
 
@@ -107,7 +117,7 @@ def test_train_passes_over_a_wrong_backend_and_keeps_its_choice(cli, train, tmp_
 @pytest.mark.parametrize("fastest", ["cpu", "reference"])
 def test_train_takes_the_fastest_at_its_models_sizes(cli, train, tmp_path, monkeypatch, fastest):
     def probe(backend, device, workload):
-        assert workload == Workload(10, 10, 4, 4, 16, 8, 4)
+        assert workload == Workload(10, 10, 4, 4, 16, 8, 4, ops=workload.ops, attention_size=16)
         # The attention grid runs once a word, and so outweighs the encoder.
         grid, attention = (5, 1) if backend == fastest else (1, 2)
         return Finding(True, True, None, {"grid_lstm": grid, "attention_grid_lstm": attention})

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gridlstm
-from gridlstm import _cpu_kernels, _dispatch, _extensions, _reference
+from gridlstm import _cpu_kernels, _dispatch, _extensions, _reference, _run
 
 
 def is_required(build):
@@ -45,7 +45,7 @@ def poisoned_memory():
 def tensor_float_32(device):
     """On a GPU, through torch's setting. Elsewhere the ops ignore that, and are told directly."""
     if device == "cpu":
-        with mock.patch.object(gridlstm.functional, "allows_tf32", return_value=True):
+        with mock.patch.object(_run, "allows_tf32", return_value=True):
             yield
         return
     before = torch.backends.cuda.matmul.fp32_precision
@@ -78,7 +78,10 @@ class Target:
 
     @contextlib.contextmanager
     def active(self):
-        """Inside, "auto" means this backend. A fused one must launch, and the reference may not."""
+        """Inside, "auto" means this backend. A fused one must launch, and the reference may not.
+
+        Yields a list, which gathers the problems that the kernels are handed.
+        """
         variables = {"GRIDLSTM_CPU_ISA": self.isa, "GRIDLSTM_CUDA_STEPWISE": str(+self.stepwise)}
         with (
             self.available(),
@@ -87,17 +90,22 @@ class Target:
             poisoned_memory(),
         ):
             if self.backend == "reference":
-                yield
+                yield []
                 return
-            kernels = _dispatch.KERNELS[self.backend]
+            kernels, launches = _dispatch.KERNELS[self.backend], []
+
+            def recorded(launch):
+                return lambda problem: (launches.append(problem), launch(problem))[1]
+
             refusal = AssertionError("the reference ran in place of the fused backend")
+            passes = {"forward": recorded(kernels.forward), "backward": recorded(kernels.backward)}
             with (
-                # Both reference ops call this first.
-                mock.patch.object(_reference, "_sweep_order", side_effect=refusal),
-                mock.patch.object(kernels, "forward", wraps=kernels.forward) as launch,
+                # Every reference op calls this.
+                mock.patch.object(_reference, "_exact", side_effect=refusal),
+                mock.patch.multiple(kernels, **passes),
             ):
-                yield
-            assert launch.called, f"the {self.backend} kernels never ran"
+                yield launches
+            assert launches, f"the {self.backend} kernels never ran"
 
 
 REFERENCE, CPU, TRITON, CUDA = map(Target, ("reference", "cpu", "triton", "cuda"))

@@ -1,15 +1,16 @@
-"""Checks an op on a backend against the equations, in its output and every gradient."""
+"""Checks an op on a backend against the equations, in its results and every gradient."""
 
 import contextlib
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from gridlstm import functional
 from support import equations
 from support.accuracy import assert_close
 from support.backends import tensor_float_32
-from support.problems import gradients, move
+from support.problems import gradients, map_tensors, move
 
 MODES = ("float32", "tf32", "float16", "bfloat16")
 
@@ -24,25 +25,25 @@ def assert_matches_equations(op, problem, target, mode="float32", layout=None):
         pytest.skip("only GPU kernels have a TensorFloat-32 mode")
     dtype, precision = dtype_of(mode), "tf32" if mode == "tf32" else None
 
-    def arranged(value):
-        if layout is None or not isinstance(value, torch.Tensor):
-            return value
-        return layout(value.detach()).requires_grad_(value.requires_grad)
+    def arranged(tensor):
+        return layout(tensor.detach()).requires_grad_(tensor.requires_grad) if layout else tensor
 
-    given = {k: arranged(v) for k, v in move(problem, target.device, dtype, True).items()}
+    given = map_tensors(arranged, move(problem, target.device, dtype, True))
     exact = move(given, "cpu", torch.float64, True)
-    expected = getattr(equations, op)(**exact)
-    d_out = torch.randn(expected.shape, generator=torch.Generator().manual_seed(1)).to(dtype)
+    expected = tree_leaves(getattr(equations, op)(**exact))
+    generator = torch.Generator().manual_seed(1)
+    d_out = [torch.randn(result.shape, generator=generator).to(dtype) for result in expected]
     with target.active(), tensor_float_32(target.device) if precision else contextlib.nullcontext():
-        out = getattr(functional, op)(**given)
-        found = gradients(out, given, arranged(d_out.to(target.device)))
+        out = tree_leaves(getattr(functional, op)(**given))
+        found = gradients(out, given, [arranged(d.to(target.device)) for d in d_out])
         with torch.no_grad():
-            unsaved = getattr(functional, op)(**given)
+            unsaved = tree_leaves(getattr(functional, op)(**given))
 
-    assert out.dtype == dtype
-    assert out.is_contiguous()
-    assert_close(out, expected, "the output", precision)
-    assert_close(unsaved, expected, "the output without gradients", precision)
-    for name, gradient in gradients(expected, exact, d_out.double()).items():
+    for at, (result, plain, wanted) in enumerate(zip(out, unsaved, expected, strict=True)):
+        assert result.dtype == dtype
+        assert result.is_contiguous()
+        assert_close(result, wanted, f"result {at}", precision)
+        assert_close(plain, wanted, f"result {at} without gradients", precision)
+    for name, gradient in gradients(expected, exact, [d.double() for d in d_out]).items():
         assert found[name].dtype == dtype
         assert_close(found[name], gradient, f"the gradient of {name}", precision)

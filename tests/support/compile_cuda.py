@@ -8,7 +8,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from support.emulation import H100, build, build_folder, load
+from support.emulation import H100, build, build_folder, load, scan_as_grid
 
 ARCHITECTURES = (80, 89, 90, 120)
 PRECISIONS = dict(
@@ -32,17 +32,18 @@ def _cuobjdump(*arguments):
 
 
 def _by_kernel(text):
-    """cuobjdump's output, by (pass, gates)."""
-    pieces = re.split(r"Function\W+\S*recurrence_kernel\S*?(Forward|Backward)\S*?Li(\d)E\S*", text)[
-        1:
-    ]
-    return {
-        (pieces[at].lower(), int(pieces[at + 1])): pieces[at + 2] for at in range(0, len(pieces), 3)
-    }
+    """cuobjdump's output, by names such as "ScanForward5" and "attention_kernel"."""
+    found, pieces = {}, re.split(r"Function\W+(\w+)", text)[1:]
+    for symbol, body in zip(pieces[::2], pieces[1::2], strict=True):
+        step = re.search(r"\d((?:Scan)?(?:Forward|Backward))\w*?(?:Li(\d)E|$)", symbol)
+        found[
+            "".join(step.groups("")) if step else re.search(r"attention\w*?_kernel", symbol)[0]
+        ] = body
+    return found
 
 
 def kernels(arch):
-    """What each kernel uses, by (precision, pass, gates). The flags are those of the real build."""
+    """What each kernel uses, by (precision, name). The flags are those of the real build."""
     found = {}
     with build_folder(f"sm_{arch}") as folder:
         command = [*build.cuda_compiler(), *build.gpu_flags(f"{arch / 10}"), "-Werror=all-warnings"]
@@ -51,7 +52,7 @@ def kernels(arch):
         for precision, step in zip(PRECISIONS, steps, strict=True):
             code = _by_kernel(_cuobjdump("-sass", folder / step.output))
             for key, usage in _by_kernel(_cuobjdump("-res-usage", folder / step.output)).items():
-                found[(precision, *key)] = {
+                found[precision, key] = {
                     **{
                         name: int(re.search(rf"{name}:(\d+)", usage)[1])
                         for name in ("REG", "STACK")
@@ -64,28 +65,32 @@ def kernels(arch):
 
 
 def print_tables():
-    columns = [(name, gates) for gates in (4, 2) for name in ("forward", "backward")]
     found = [kernels(arch) for arch in ARCHITECTURES]
-    for precision in PRECISIONS:
-        cells = (" / ".join(str(k[(precision, *c)]["REG"]) for k in found) for c in columns)
-        print("|", " | ".join([precision, *cells]), "|")
+    for name in sorted({name for _, name in found[0]}):
+        counts = (
+            [k[key]["REG"] for k in found if key in k] for key in ((p, name) for p in PRECISIONS)
+        )
+        print("|", " | ".join([name, *(f"{min(c)}-{max(c)}" if c else "" for c in counts)]), "|")
 
-    def plan(precision, side, hidden, name, gates):
-        sizes = {
-            "directions": gates if gates == 4 else 1,
-            "samples": 50,
-            "rows": side,
-            "cols": side,
-        }
-        sizes |= {"hidden": hidden, "gates": gates}
-        p = load()[0].describe_plan(precision, name == "backward", True, **sizes, **H100)
+    def grid(side, hidden, gates):
+        directions = {"directions": gates if gates == 4 else 1, "axes": 2, "gates": gates}
+        return directions | {"samples": 50, "rows": side, "cols": side, "hidden": hidden}
+
+    def plan(sizes, precision, backward):
+        p = load()[0].describe_plan(precision, backward, True, **sizes, **H100)
         shape = f"{p['blocks']} x {p['threads']}, {p['shared_bytes'] // 1024} KB"
         return shape if p["persistent"] else f"{shape}, by diagonals"
 
-    for side, hidden in ((7, 128), (14, 256)):
-        for title, precision in (("float16, bfloat16", "float16"), ("float32, tf32", "float32")):
-            cells = (plan(precision, side, hidden, *column) for column in columns)
-            print("|", " | ".join([f"{side}x{side}, hidden {hidden}", title, *cells]), "|")
+    problems = {
+        f"{op}, {side}x{side}, hidden {hidden}": grid(side, hidden, gates)
+        for op, gates in (("grid_lstm", 4), ("attention_grid_lstm", 2))
+        for side, hidden in ((7, 128), (14, 256))
+    } | {"sentinel_lstm, hidden 512": scan_as_grid(80, 18, 512, 5)}
+    for title, sizes in problems.items():
+        cells = (
+            plan(sizes, p, backward) for p in ("float16", "float32") for backward in (False, True)
+        )
+        print("|", " | ".join([title, *cells]), "|")
 
 
 if __name__ == "__main__":

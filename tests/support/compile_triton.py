@@ -18,10 +18,18 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from gridlstm import _ops
+from gridlstm import _dispatch, _run, functional
 from gridlstm.triton_kernels import launch
 from support.compare import dtype_of
-from support.problems import EVERY_EXTRA, attention_problem, grid_problem, move
+from support.problems import (
+    EVERY_EXTRA,
+    adaptive_problem,
+    attention_problem,
+    grid_problem,
+    joined,
+    lstm_problem,
+    move,
+)
 
 
 class Recorder:
@@ -43,17 +51,16 @@ class Recorder:
         return record
 
 
-def run_both_ops(B, R, S, H, mode):
-    ending = (True, "triton", mode == "tf32")
-    p = move(grid_problem(B, R, S, 8, H, 4, extras=EVERY_EXTRA), dtype=dtype_of(mode))
-    weights = (p["x"], p["x_vertical"], p["weight_ih"], p["weight_hh"])
-    states = (p["bias"], p["row_state"], p["col_state"])
-    out, *saved = _ops.grid_lstm_fwd(*weights, *states, p["mask"], 0x6C, False, *ending)
-    _ops.grid_lstm_bwd(out, *weights, p["mask"], *saved, 0x6C, [False] * 7, *ending[1:])
-    p = move(attention_problem(B, B, R, S, H), dtype=dtype_of(mode))
-    out, *saved = _ops.attention_grid_lstm_fwd(*p.values(), True, *ending)
-    needs = [False] * 3
-    _ops.attention_grid_lstm_bwd(out, p["alpha"], p["weight_hh"], *saved, True, needs, *ending[1:])
+def run_every_op(B, R, S, H, mode):
+    problems = {
+        "grid_lstm": grid_problem(B, R, S, 8, H, 4, extras=EVERY_EXTRA),
+        "attention_grid_lstm": attention_problem(B, B, R, S, H),
+        "sentinel_lstm": lstm_problem(B, R, 8, H),
+        "adaptive_attention": adaptive_problem(B, R, S, H, H),
+    }
+    for name, problem in problems.items():
+        given = move(problem, dtype=dtype_of(mode), requires_grad=True)
+        joined(getattr(functional, name)(**given, backend="triton")).sum().backward()
 
 
 def describe(compiled):
@@ -75,14 +82,18 @@ def describe(compiled):
 
 def main(arch, mode, *hidden_sizes):
     target = GPUTarget("cuda", int(arch), 32)
-    names = ("sweep_fwd_kernel", "sweep_bwd_kernel")
+    names = [name for name in vars(launch) if name.endswith("_kernel")]
     recorders = {name: Recorder(getattr(launch, name), make_backend(target)) for name in names}
-    with mock.patch.multiple(launch, **recorders):
+    with (
+        mock.patch.multiple(launch, **recorders),
+        mock.patch.object(_dispatch, "why_unusable", return_value=None),
+        mock.patch.object(_run, "allows_tf32", return_value=mode == "tf32"),
+    ):
         for H in map(int, hidden_sizes):
             for B, R, S in ((1, 1, 1), (3, 2, 5), (2, 16, 1)):
-                run_both_ops(B, R, S, H, mode)
+                run_every_op(B, R, S, H, mode)
     report = [
-        {"kernel": name, "hidden": tiles["H"], "gates": tiles["G"]}
+        {"kernel": name, "gates": tiles.get("G")}
         | describe(triton.compile(source, target=target, options=options.__dict__))
         for name, recorder in recorders.items()
         for source, options, tiles in recorder.variants.values()

@@ -116,6 +116,12 @@ RTX_4090 = {"multiprocessors": 128, "shared_bytes": 99 * 1024, "cooperative": Tr
 SMALL = RTX_4090 | {"multiprocessors": 16}
 
 
+def scan_as_grid(samples, steps, hidden, gates):
+    """The sizes that `describe_plan` takes."""
+    grid = {"directions": 1, "samples": samples, "rows": 1, "cols": steps}
+    return grid | {"hidden": hidden, "gates": gates, "axes": 1}
+
+
 class EmulatedKernels(CudaKernels):
     """Takes CPU tensors as if they were on the second GPU, while the first is current."""
 
@@ -126,7 +132,7 @@ class EmulatedKernels(CudaKernels):
         usual = {"occupancy": 1, "usable_multiprocessors": properties["multiprocessors"]}
         fresh = Gpu(**usual | properties, callers_device=1, callers_stream=7)
         ctypes.pointer(self.gpu)[0] = fresh
-        self.plans = []  # of each sweep, with how it was launched
+        self.plans = []  # of each recurrence, with how it was launched
 
     def extension(self):
         return self.module
@@ -134,20 +140,27 @@ class EmulatedKernels(CudaKernels):
     def device_and_stream(self, device):
         return self.gpu.callers_device, self.gpu.callers_stream
 
-    def launch(self, mode, sizes, buffers):
+    def launch(self, kind, mode, sizes, buffers):
         bounds = [end for b in buffers.values() for end in (b.data_ptr(), b.data_ptr() + b.nbytes)]
         self.library.set_buffers((ctypes.c_size_t * len(bounds))(*bounds), len(buffers))
         self.gpu.plain_launches = self.gpu.cooperative_launches = 0
         try:
-            single = super().launch(mode, sizes, buffers)
+            single = super().launch(kind, mode, sizes, buffers)
         finally:
             assert self.gpu.current_device == 0, "the current device was not restored"
         launches = self.gpu.plain_launches + self.gpu.cooperative_launches
+        if kind == "attention":
+            assert launches == 1 + mode[1]
+            return single
+        if kind == "scan":
+            sizes = scan_as_grid(
+                sizes["samples"], sizes["steps"], sizes["hidden"], sizes["gate_count"]
+            )
+        else:
+            sizes = sizes | {"axes": 2, "gates": 2 if "alpha" in buffers else 4}
         assert launches == (1 if single else sizes["rows"] + sizes["cols"] - 1 + mode[1])
         properties = {name: getattr(self.gpu, name) for name in H100}
-        plan = self.module.describe_plan(
-            *mode, **sizes, **properties, gates=2 if "alpha" in buffers else 4
-        )
+        plan = self.module.describe_plan(*mode, **sizes, **properties)
         self.plans.append(plan | {"single": single, "precision": mode[0], "backward": mode[1]})
         return single
 

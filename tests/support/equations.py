@@ -1,4 +1,4 @@
-"""The BiGrid paper's equations, one cell at a time. They share no code with the library."""
+"""The two papers' equations, one cell or step at a time. They share no code with the library."""
 
 import torch
 
@@ -21,6 +21,7 @@ def grid_lstm(
     col_state=None,
     corners=None,
     merge="sum",
+    recompute=False,
 ):
     """Equations 1-16."""
     B, R, S, _ = x.shape
@@ -52,7 +53,7 @@ def grid_lstm(
     return stacked if merge == "stack" else stacked.sum(3)
 
 
-def attention_grid_lstm(projected, alpha, weight_hh, *, readout="last"):
+def attention_grid_lstm(projected, alpha, weight_hh, *, readout="last", recompute=False):
     """Equations 19-20, with the modulation and output gates of 1-12."""
     if alpha.dim() == 4:
         each = [
@@ -75,3 +76,49 @@ def attention_grid_lstm(projected, alpha, weight_hh, *, readout="last"):
             new.append(torch.cat([o.sigmoid() * c.tanh(), c], 1))
         rows[r], cols[s] = new
     return torch.cat([rows[-1], cols[-1]] if readout == "last" else [sum(rows), sum(cols)], 1)
+
+
+def sentinel_lstm(x, weight_ih, weight_hh, bias=None, *, state=None, lengths=None):
+    """Equations 4, 9 and 10 of the adaptive attention paper, one sample at a time."""
+    B, T, _ = x.shape
+    H = weight_hh.shape[1]
+    # Gives every argument a gradient, even if all lengths are zero.
+    given = [tensor for tensor in (x, weight_ih, weight_hh, bias) if tensor is not None]
+    zero = x.new_zeros(H) + sum(tensor[:0].sum() for tensor in given)
+    samples = []
+    for b in range(B):
+        h, m = (zero, zero) if state is None else (state[0][b], state[1][b])
+        outputs, sentinels = [zero] * T, [zero] * T
+        for t in range(T if lengths is None else lengths[b]):
+            total = weight_ih @ x[b, t] + weight_hh @ h + (0 if bias is None else bias)
+            i, f, g, o, *fifth = total.split(H)
+            m = f.sigmoid() * m + i.sigmoid() * g.tanh()
+            outputs[t] = h = o.sigmoid() * m.tanh()
+            sentinels[t] = fifth[0].sigmoid() * m.tanh() if fifth else zero
+        samples.append((torch.stack(outputs), torch.stack(sentinels), h, m))
+    h, s, *last = map(torch.stack, zip(*samples, strict=True))
+    return h, s, tuple(last)
+
+
+def lstm(*arguments, **options):
+    h, _, state = sentinel_lstm(*arguments, **options)
+    return h, state
+
+
+def adaptive_attention(query, keys, values, weight, *, sentinel=None, sentinel_key=None, mask=None):
+    """Equations 6-8, 11 and 12 of the adaptive attention paper, one query at a time."""
+    (B, Q, _), N = query.shape, keys.shape[1]
+    contexts, alphas = [], []
+    for b in range(B):
+        seen = torch.arange(N) if mask is None else mask[b].nonzero()[:, 0]
+        for q in range(Q):
+            z = (keys[b, seen] + query[b, q]).tanh() @ weight
+            alpha = z.softmax(0)
+            context, beta = alpha @ values[b, seen], z[:0]
+            if sentinel is not None:
+                own = (sentinel_key[b, q] + query[b, q]).tanh() @ weight
+                alpha, beta = torch.cat([z, own[None]]).softmax(0).split([len(z), 1])
+                context = beta * sentinel[b, q] + (1 - beta) * context
+            contexts.append(context)
+            alphas.append(torch.cat([z.new_zeros(N).index_put((seen,), alpha), beta]))
+    return torch.stack(contexts).unflatten(0, (B, Q)), torch.stack(alphas).unflatten(0, (B, Q))

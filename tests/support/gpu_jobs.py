@@ -4,6 +4,7 @@ Only `machine` works before the package is installed, so the others import it wh
 """
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import platform
 import runpy
@@ -55,7 +56,13 @@ def small(backend, device):
     """For the sanitizers: every kernel and launch path, at sizes that fill no tile."""
     from support.backends import Target
     from support.compare import MODES, assert_matches_equations
-    from support.problems import EVERY_EXTRA, attention_problem, grid_problem
+    from support.problems import (
+        EVERY_EXTRA,
+        adaptive_problem,
+        attention_problem,
+        grid_problem,
+        lstm_problem,
+    )
 
     usable(backend, device)
     targets = [Target(backend), *([Target(backend, stepwise=True)] if backend == "cuda" else [])]
@@ -67,36 +74,46 @@ def small(backend, device):
                 assert_matches_equations("grid_lstm", grid, target, mode)
                 attention = attention_problem(2, 3, 3, 2, H, readout="edges")
                 assert_matches_equations("attention_grid_lstm", attention, target, mode)
+                assert_matches_equations("sentinel_lstm", lstm_problem(35, 3, 8, H), target, mode)
+                assert_matches_equations("lstm", lstm_problem(3, 2, 8, H, gates=4), target, mode)
+                adaptive = adaptive_problem(2, 9, 35, H, 2 * H)
+                assert_matches_equations("adaptive_attention", adaptive, target, mode)
             print(target, mode, "matches the equations", flush=True)
     if backend == "cuda":  # so deep that even an H100 reads the weights in windows
         assert_matches_equations("grid_lstm", grid_problem(2, 2, 2, 8, 328, 1), targets[1])
 
 
-def timing(backend, device, sizes=((50, 7, 256, 128), (50, 14, 512, 256))):
+def timing(backend, device, quick=False):
     from gridlstm._self_check import Workload, examine
     from support.compare import MODES
 
     usable(backend, device)
+    grids, sentinel = Workload.ops[:2], Workload.ops[2:]
+    workloads = [
+        Workload(50, 50, 7, 7, 256, 128, ops=grids),
+        Workload(50, 50, 14, 14, 512, 256, ops=grids),
+        Workload(80, 80, 7, 7, 1024, 512, ops=sentinel, words=18, attention_size=512),
+    ]
     print("Forward with backward, medians in ms. Sizes are batch, grid side, input, hidden.")
     wrong = False
-    for B, side, C, H in sizes:
+    for w in [Workload(2, 2, 3, 3, 16, 16, words=2)] if quick else workloads:
         for mode in MODES:
-            workload = Workload(B, B, side, side, C, H, precision=mode)
+            workload = dataclasses.replace(w, precision=mode)
             findings = examine([backend, "reference"], torch.device(device), workload)
-            title = f"{B}, {side}, {C}, {H} {mode:<8}"
+            title = f"{w.images}, {w.rows}, {w.input_size}, {w.hidden_size} {mode:<8}"
             for name, finding in findings.items():
                 if not finding.passed:
                     wrong = True
                     print(title, name, "FAILED:", finding.reason)
             fused, eager = (finding.seconds for finding in findings.values())
-            for op in sorted(fused.keys() & eager.keys(), reverse=True):
+            for op in fused if eager else ():
                 times = f"{backend} {fused[op] * 1e3:7.2f}  reference {eager[op] * 1e3:7.2f}"
                 print(f"{title} {op:<19} {times}  {eager[op] / fused[op]:5.1f}x", flush=True)
     sys.exit(wrong)
 
 
 def quick_timing(backend, device):
-    timing(backend, device, [(2, 3, 16, 16)])
+    timing(backend, device, quick=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
 """Random arguments for the ops, as keyword dictionaries."""
 
+import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gridlstm import functional
 
 
 def _normal(seed):
@@ -39,23 +43,88 @@ def attention_problem(B, K, R, S, H, *, softmax=False, seed=0, **options):
     } | options
 
 
+EVERY_LSTM_EXTRA = ("bias", "state", "lengths")
+
+
+def lstm_problem(B, T, C, H, *, gates=5, extras=EVERY_LSTM_EXTRA, seed=0, **options):
+    """The lengths are in no order, and take the values T and 0 where the batch has room."""
+    normal = _normal(seed)
+    arguments = {
+        "x": normal(B, T, C),
+        "weight_ih": normal(gates * H, C, scale=C**-0.5),
+        "weight_hh": normal(gates * H, H, scale=H**-0.5),
+    }
+    lengths = (normal(B).abs() * 1000).long() % T + 1
+    lengths[1:2], lengths[2:3] = T, 0
+    optional = {
+        "bias": normal(gates * H, scale=0.5),
+        "state": (normal(B, H, scale=0.5), normal(B, H)),
+        "lengths": lengths,
+    }
+    return arguments | {name: optional[name] for name in extras} | options
+
+
+def adaptive_problem(B, Q, N, A, E, *, sentinel=True, masked=True, seed=0, **options):
+    normal = _normal(seed)
+    arguments = {
+        "query": normal(B, Q, A),
+        "keys": normal(B, N, A),
+        "values": normal(B, N, E),
+        "weight": normal(A, scale=2 * A**-0.5),
+    }
+    if sentinel:
+        arguments |= {"sentinel": normal(B, Q, E), "sentinel_key": normal(B, Q, A)}
+    return arguments | ({"mask": normal(B, N) > -0.7} if masked else {}) | options
+
+
+# Each uses all of its op's arguments.
+SMALL_PROBLEMS = {
+    "grid_lstm": grid_problem(2, 2, 3, 4, 5, 2, extras=EVERY_EXTRA),
+    "attention_grid_lstm": attention_problem(2, 2, 2, 3, 5, readout="edges"),
+    "sentinel_lstm": lstm_problem(3, 2, 4, 5),
+    "adaptive_attention": adaptive_problem(2, 2, 4, 5, 6),
+}
+every_op = pytest.mark.parametrize(
+    ("op", "problem"),
+    [pytest.param(getattr(functional, name), p, id=name) for name, p in SMALL_PROBLEMS.items()],
+)
+
+
 def is_float(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def map_tensors(function, arguments):
+    return tree_map_only(torch.Tensor, function, arguments)
 
 
 def move(arguments, device="cpu", dtype=torch.float32, requires_grad=False):
     """A copy of the arguments, with every float tensor a new leaf."""
 
-    def moved(value):
-        if is_float(value):
-            return value.detach().to(device, dtype, copy=True).requires_grad_(requires_grad)
-        return value.to(device) if isinstance(value, torch.Tensor) else value
+    def moved(tensor):
+        if is_float(tensor):
+            return tensor.detach().to(device, dtype, copy=True).requires_grad_(requires_grad)
+        return tensor.to(device)
 
-    return {name: moved(value) for name, value in arguments.items()}
+    return map_tensors(moved, arguments)
+
+
+def tensors(arguments):
+    """By name, with the two of a state apart."""
+    flat = dict(arguments)
+    if "state" in flat:
+        flat["h"], flat["c"] = flat.pop("state")
+    return {name: value for name, value in flat.items() if isinstance(value, torch.Tensor)}
+
+
+def joined(results):
+    """An op's results as one vector."""
+    return torch.cat([result.flatten() for result in tree_leaves(results)])
 
 
 def gradients(out, arguments, d_out, **options):
-    """The gradient of each argument that requires one, by name."""
-    leaves = {name: v for name, v in arguments.items() if is_float(v) and v.requires_grad}
-    found = torch.autograd.grad(out, list(leaves.values()), d_out, **options)
+    """The gradient of each argument that requires one, by name. `out` may be several results."""
+    leaves = {name: value for name, value in tensors(arguments).items() if value.requires_grad}
+    d_out = None if d_out is None else tree_leaves(d_out)
+    found = torch.autograd.grad(tree_leaves(out), list(leaves.values()), d_out, **options)
     return dict(zip(leaves, found, strict=True))

@@ -1,0 +1,158 @@
+// Adaptive attention. Equation numbers are those of "Knowing When to Look: Adaptive Attention via A
+// Visual Sentinel for Image Captioning".
+//
+// The sentinel is treated as one more region, the last, whose key and value differ for each query.
+// The tanh stays in registers, and backward computes it again.
+#pragma once
+
+#include <cfloat>
+
+#include "threads.h"
+
+namespace gridlstm::GRIDLSTM_ISA {
+
+// One of the B * Q queries, with the regions that it attends to.
+struct Query {
+  Query(const Attention& p, Index row)
+      : p(p), row(row), first(row / p.queries * p.regions), count(p.regions + !!p.sentinel) {}
+
+  // Region n's row in a buffer of regions, or the sentinel's in a buffer of queries.
+  template <typename T>
+  T* of(Index n, T* regions, T* sentinels, Index width) const {
+    return n < p.regions ? regions + (first + n) * width : sentinels + row * width;
+  }
+
+  const float* key(Index n) const { return of(n, p.keys, p.sentinel_key, p.key_size); }
+  const float* value(Index n) const { return of(n, p.values, p.sentinel, p.value_size); }
+  bool sees(Index n) const { return n == p.regions || !p.mask || p.mask[first + n]; }
+
+  const Attention& p;
+  const Index row, first, count;
+};
+
+// The sum of term(offset, lanes) over vectors. Four sums at a time hide the additions' latency.
+template <typename Term>
+GRIDLSTM_INLINE float sum_over(Index size, const Term& term) {
+  Vec sums[4] = {};
+  Index at = 0;
+  for (; at + 4 * kLanes <= size; at += 4 * kLanes) {
+    GRIDLSTM_UNROLL
+    for (int i = 0; i < 4; ++i) sums[i] += term(at + i * kLanes, kLanes);
+  }
+  for (; at < size; at += kLanes) sums[0] += term(at, size - at);
+  return sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
+}
+
+// A score of minus infinity gets no weight, even if all are so.
+inline void softmax(float* scores, Index count) {
+  float highest = -FLT_MAX;
+  for (Index n = 0; n < count; ++n) highest = scores[n] > highest ? scores[n] : highest;
+  const float total = sum_over(count, [&](Index at, Index n) {
+    store(scores + at, exp(load(scores + at, n) - highest), n);
+    return load(scores + at, n);
+  });
+  for (Index n = 0; total != 0 && n < count; ++n) scores[n] /= total;
+}
+
+// Equations 8 and 11, for `Vectors` vectors of the context. Only the last may be partial.
+template <int Vectors>
+GRIDLSTM_INLINE void mix(const Query& q, const float* alpha, Index at, Index lanes) {
+  Vec sums[Vectors] = {};
+  for (Index n = 0; n < q.count; ++n) {
+    if (alpha[n] == 0) continue;  // a masked region may hold NaN
+    const float* value = q.value(n) + at;
+    GRIDLSTM_UNROLL
+    for (int i = 0; i < Vectors; ++i) sums[i] += alpha[n] * load(value + i * kLanes, lanes);
+  }
+  float* context = q.p.context + q.row * q.p.value_size + at;
+  GRIDLSTM_UNROLL
+  for (int i = 0; i < Vectors; ++i) store(context + i * kLanes, sums[i], lanes);
+}
+
+inline void attend(const Query& q) {
+  const Attention& p = q.p;
+  const float* query = p.query + q.row * p.key_size;
+  float* alpha = p.alpha + q.row * q.count;
+  for (Index region = 0; region < q.count; ++region) {
+    const float* key = q.key(region);
+    const auto term = [&](Index at, Index n) __attribute__((always_inline)) {  // equations 6, 12
+      return load(p.weight + at, n) * tanh(load(key + at, n) + load(query + at, n));
+    };
+    alpha[region] = q.sees(region) ? sum_over(p.key_size, term) : -__builtin_inff();
+  }
+  softmax(alpha, q.count);
+  Index at = 0;
+  for (; at + 8 * kLanes <= p.value_size; at += 8 * kLanes) mix<8>(q, alpha, at, kLanes);
+  for (; at < p.value_size; at += kLanes) mix<1>(q, alpha, at, p.value_size - at);
+}
+
+inline void attention_forward(const Attention& p, float* /*workspace*/, int threads) {
+  parallel(p.images * p.queries, threads, [&](Index row) { attend(Query(p, row)); });
+}
+
+// Back through the mixture and the softmax.
+inline void score_gradients(const Query& q) {
+  const Attention& p = q.p;
+  const Index E = p.value_size;
+  const float *alpha = p.alpha + q.row * q.count, *d_context = p.d_context + q.row * E;
+  float *d_scores = p.d_scores + q.row * q.count, mean = 0;
+  for (Index region = 0; region < q.count; ++region) {
+    const float* value = q.value(region);
+    const auto term = [&](Index at, Index n) { return load(value + at, n) * load(d_context + at, n); };
+    d_scores[region] = alpha[region] == 0 ? 0 : d_scores[region] + sum_over(E, term);
+    mean += alpha[region] * d_scores[region];
+  }
+  for (Index n = 0; n < q.count; ++n) d_scores[n] = alpha[n] * (d_scores[n] - mean);
+  for (Index at = 0; p.sentinel && at < E; at += kLanes) {
+    store(p.d_sentinel + q.row * E + at, alpha[p.regions] * load(d_context + at, E - at), E - at);
+  }
+}
+
+// Units that one thread takes through all of an image's queries and regions. It owns every sum.
+constexpr Index kAttentionUnits = 256;
+
+// Back through the tanh.
+inline void tanh_gradients(const Attention& p, Index image, Index first_unit) {
+  const Index A = p.key_size, units = min(kAttentionUnits, A - first_unit);
+  const float* weight = p.weight + first_unit;
+  float* d_weight = p.d_weight + image * A + first_unit;
+  fill_zeros(d_weight, units);
+  for (Index n = 0; n < p.regions; ++n) {
+    fill_zeros(p.d_keys + (image * p.regions + n) * A + first_unit, units);
+  }
+  for (Index row = image * p.queries; row < (image + 1) * p.queries; ++row) {
+    const Query q(p, row);
+    const float* query = p.query + row * A + first_unit;
+    if (p.sentinel) fill_zeros(p.d_sentinel_key + row * A + first_unit, units);
+    // The sums of one query stand apart, so that a long run of small terms is not rounded away.
+    Vec d_query[kAttentionUnits / kLanes] = {}, own_d_weight[kAttentionUnits / kLanes] = {};
+    for (Index region = 0; region < q.count; ++region) {
+      const float d_score = p.d_scores[row * q.count + region];
+      if (!q.sees(region)) continue;
+      const float* key = q.key(region) + first_unit;
+      float* d_key = q.of(region, p.d_keys, p.d_sentinel_key, A) + first_unit;
+      for_vectors(units, [&](Index at, Index n) __attribute__((always_inline)) {
+        const Vec squashed = tanh(load(key + at, n) + load(query + at, n));
+        const Vec d_sum = d_score * load(weight + at, n) * (1.0f - squashed * squashed);
+        store(d_key + at, load(d_key + at, n) + d_sum, n);
+        d_query[at / kLanes] += d_sum;
+        own_d_weight[at / kLanes] += d_score * squashed;
+      });
+    }
+    for_vectors(units, [&](Index at, Index n) {
+      store(p.d_query + row * A + first_unit + at, d_query[at / kLanes], n);
+      store(d_weight + at, load(d_weight + at, n) + own_d_weight[at / kLanes], n);
+    });
+  }
+}
+
+inline void attention_backward(const Attention& p, float* /*workspace*/, int threads) {
+  parallel(p.images * p.queries, threads, [&](Index row) { score_gradients(Query(p, row)); });
+  const Index slices = ceil_div(p.key_size, kAttentionUnits);
+  parallel(p.images * slices, threads,
+           [&](Index at) { tanh_gradients(p, at / slices, at % slices * kAttentionUnits); });
+}
+
+inline Index attention_workspace(const Attention&, int /*threads*/) { return 0; }
+
+}  // namespace gridlstm::GRIDLSTM_ISA

@@ -1,0 +1,218 @@
+// The LSTM over sequences, with four gates or with the sentinel's fifth. Equation numbers are those
+// of "Knowing When to Look: Adaptive Attention via A Visual Sentinel for Image Captioning".
+//
+// The rows are packed, so a step is a plain product of consecutive rows. At the paper's size the
+// weights are far larger than a step's rows, so the threads divide the hidden units, and each reads
+// only its own share of the weights. They meet once a step.
+#pragma once
+
+#include "cells.h"
+#include "matmul.h"
+
+namespace gridlstm::GRIDLSTM_ISA {
+
+// Backward's packed weights come first, then its products. Forward's weights are as large.
+inline Index scan_weight_floats(const Scan& p) {
+  return p.gate_count * p.hidden * round_up(p.hidden, kPanelWidth);
+}
+
+inline Index scan_workspace(const Scan& p, int /*threads*/) {
+  return scan_weight_floats(p) + p.samples * round_up(p.hidden, kPanelWidth);
+}
+
+// The rows of one step.
+struct Step {
+  Index t, first, count;
+
+  Step next(const Scan& p) const {
+    Index reaching = count;
+    while (reaching > 0 && p.lengths[p.order[reaching - 1]] <= t + 1) --reaching;
+    return {t + 1, t < 0 ? 0 : first + count, reaching};
+  }
+
+  Step previous(const Scan& p) const {
+    Index reaching = count;
+    while (reaching < p.samples && p.lengths[p.order[reaching]] > t - 1) ++reaching;
+    return {t - 1, first - reaching, reaching};
+  }
+
+  static Step initial(const Scan& p) { return Step{-1, 0, p.samples}.next(p); }
+};
+
+// Calls work(rows, units) for rectangles that cover a step, one for each thread.
+template <typename Work>
+void share_step(Index rows, Index hidden, int threads, const Work& work) {
+  const Index across = min(threads, ceil_div(hidden, kPanelWidth));
+  const Index down = min(threads / across, ceil_div(rows, kTileRows));
+  parallel(down * across, threads, [&](Index part) {
+    work(share(rows, part / across, down, kTileRows),
+         share(hidden, part % across, across, kPanelWidth));
+  });
+}
+
+class ScanForward {
+ public:
+  ScanForward(const Scan& scan, float* workspace)
+      : p(scan), G(scan.gate_count), H(scan.hidden), workspace_(workspace) {}
+
+  void run(int threads) const {
+    parallel(ceil_div(H, kPanelWidth) * G, threads,
+             [&](Index at) { pack(at / G * kPanelWidth, at % G); });
+    for (Index sample = 0; sample < p.samples; ++sample) clear_padding(sample);
+    for (Step step = Step::initial(p), next; step.count > 0; step = next) {
+      next = step.next(p);
+      share_step(step.count, H, threads, [&](Range rows, Range units) {
+        for (Index row = rows.begin; row < rows.end; row += kBlockRows) {
+          for (Index unit = units.begin; unit < units.end; unit += kPanelWidth) {
+            advance(step, next, {row, min(row + kBlockRows, rows.end)}, unit);
+          }
+        }
+      });
+    }
+  }
+
+ private:
+  float* panel(Index unit, Index gate) const {
+    return workspace_ + (unit * G + gate * kPanelWidth) * H;
+  }
+
+  void pack(Index unit, Index gate) const {
+    pack_panels(panel(unit, gate), {p.weight_hh + (gate * H + unit) * H, 1, H}, H,
+                min(kPanelWidth, H - unit));
+  }
+
+  void clear_padding(Index sample) const {
+    const Index from = (sample * p.steps + p.lengths[sample]) * H;
+    const Index count = (p.steps - p.lengths[sample]) * H;
+    fill_zeros(p.h + from, count);
+    if (p.s) fill_zeros(p.s + from, count);
+  }
+
+  // One panel's width of units: every gate's product, then the gates while the sums are in cache.
+  void advance(Step step, Step next, Range rows, Index unit) const {
+    const Index first = step.first + rows.begin, width = min(kPanelWidth, H - unit);
+    for (Index gate = 0; gate < G; ++gate) {
+      multiply_block(p.h_in + first * H, H, panel(unit, gate), rows.size(), H, width,
+                     p.gates + (first * G + gate) * H + unit, G * H, true);
+    }
+    for (Index i = rows.begin; i < rows.end; ++i) {
+      for (Index at = unit; at < unit + width; at += kLanes) {
+        const Vec h = gate(step, i, at);
+        if (i < next.count) store(p.h_in + (next.first + i) * H + at, h, H - at);
+      }
+    }
+  }
+
+  GRIDLSTM_INLINE Vec gate(Step step, Index i, Index unit) const {
+    const Index n = H - unit, row = step.first + i, sample = p.order[i];
+    const Index out = (sample * p.steps + step.t) * H + unit;
+    float *sums = p.gates + row * G * H + unit, *front = p.front + sample * 2 * H + unit;
+    const auto sum = [&](Index gate) {
+      const Vec value = load(sums + gate * H, n);
+      return p.bias ? value + load(p.bias + gate * H + unit, n) : value;
+    };
+    Vec gates[4] = {sum(0), sum(1), sum(2), sum(3)};
+    const Vec c_in = load(front + H, n);
+    const State state = LstmCell::forward(gates, c_in, 0.0f);
+    if (p.s) {  // equations 9 and 10
+      const Vec sentinel_gate = sigmoid(sum(4));
+      store(p.s + out, sentinel_gate * tanh(state.c), n);
+      store(sums + 4 * H, sentinel_gate, n);
+    }
+    store(p.h + out, state.h, n);
+    store(front, state.h, n);
+    store(front + H, state.c, n);
+    if (p.c_in) {
+      for (int gate = 0; gate < 4; ++gate) store(sums + gate * H, gates[gate], n);
+      store(p.c_in + row * H + unit, c_in, n);
+    }
+    return state.h;
+  }
+
+  const Scan p;
+  const Index G, H;
+  float* const workspace_;
+};
+
+// A step's h was read by the next one, so its gradient is that step's d_gates times the weights.
+class ScanBackward {
+ public:
+  ScanBackward(const Scan& scan, float* workspace)
+      : p(scan),
+        G(scan.gate_count),
+        H(scan.hidden),
+        width_(round_up(H, kPanelWidth)),
+        weights_(workspace),
+        d_h_(workspace + scan_weight_floats(scan)) {}
+
+  void run(int threads) const {
+    parallel(ceil_div(G * H, kBlockDepth), threads, [&](Index slab) {
+      const Index k = slab * kBlockDepth;
+      pack_panels(weights_ + k * width_, {p.weight_hh + k * H, H, 1}, depth(k), H);
+    });
+    Step next = Step::initial(p);
+    while (next.count > 0) next = next.next(p);
+    while (next.t > 0) {
+      const Step step = next.previous(p);
+      share_step(step.count, H, threads, [&](Range rows, Range units) {
+        multiply(next, rows, units);
+        for (Index i = rows.begin; i < rows.end; ++i) {
+          for (Index at = units.begin; at < units.end; at += kLanes) gate(step, i, at, next.count);
+        }
+      });
+      next = step;
+    }
+    if (next.count == 0) return;
+    share_step(next.count, H, threads, [&](Range rows, Range units) {
+      multiply(next, rows, units);
+      for (Index i = rows.begin; i < rows.end; ++i) {
+        copy(p.front + p.order[i] * 2 * H + units.begin, d_h_ + i * width_ + units.begin,
+             units.size());
+      }
+    });
+  }
+
+ private:
+  // Of the slab of weights that starts at row k.
+  Index depth(Index k) const { return min(kBlockDepth, G * H - k); }
+
+  // Leaves in d_h_ the gradient of the h that these rows of the step read.
+  void multiply(Step step, Range rows, Range units) const {
+    const Index height = min(rows.end, step.count) - rows.begin;
+    for (Index k = 0; height > 0 && k < G * H; k += kBlockDepth) {
+      multiply_block(p.d_gates + (step.first + rows.begin) * G * H + k, G * H,
+                     weights_ + k * width_ + units.begin * depth(k), height, depth(k),
+                     round_up(units.size(), kPanelWidth), d_h_ + rows.begin * width_ + units.begin,
+                     width_, k > 0);
+    }
+  }
+
+  // The first `continuing` rows have a next step. The others get the gradient of the last state.
+  GRIDLSTM_INLINE void gate(Step step, Index i, Index unit, Index continuing) const {
+    const Index n = H - unit, row = step.first + i, sample = p.order[i];
+    const Index out = (sample * p.steps + step.t) * H + unit, at = row * G * H + unit;
+    float* front = p.front + sample * 2 * H + unit;
+    State d{load(i < continuing ? d_h_ + i * width_ + unit : front, n), load(front + H, n)};
+    if (p.d_h) d.h += load(p.d_h + out, n);
+
+    Vec gates[4], unused{};
+    for (int gate = 0; gate < 4; ++gate) gates[gate] = load(p.gates + at + gate * H, n);
+    const Vec c_in = load(p.c_in + row * H + unit, n);
+    if (G == 5) {
+      const Vec tanh_c = tanh(gates[1] * c_in + gates[0] * gates[2]);
+      const Vec sentinel_gate = load(p.gates + at + 4 * H, n);
+      const Vec d_s = p.d_s ? load(p.d_s + out, n) * sentinel_gate : Vec{};
+      d.c += d_s * (1.0f - tanh_c * tanh_c);
+      store(p.d_gates + at + 4 * H, d_s * tanh_c * (1.0f - sentinel_gate), n);
+    }
+    LstmCell::backward(gates, c_in, 0.0f, d, unused);
+    for (int gate = 0; gate < 4; ++gate) store(p.d_gates + at + gate * H, gates[gate], n);
+    store(front + H, d.c, n);
+  }
+
+  const Scan p;
+  const Index G, H, width_;
+  float *const weights_, *const d_h_;
+};
+
+}  // namespace gridlstm::GRIDLSTM_ISA

@@ -1,0 +1,81 @@
+"""What the fused ops have in common."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from gridlstm._kernels import Kernels
+
+Gradients = dict[str, Tensor]
+
+
+class Layout(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+
+class Product(NamedTuple):
+    """A matrix product of forward. A factor is an argument's name, or None if it is computed."""
+
+    multiplications: int
+    factors: tuple[str | None, str | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call(abc.ABC):
+    """One call of an op. A subclass's fields are the op's arguments, with the tensors first."""
+
+    name: ClassVar[str]
+    reference: ClassVar[Callable[..., Any]]  # takes the same arguments
+    results: ClassVar[int]
+    saved: ClassVar[int]
+
+    @abc.abstractmethod
+    def result_shapes(self) -> list[Sequence[int]]: ...
+
+    @abc.abstractmethod
+    def saved_layouts(self, stored: torch.dtype) -> list[Layout]:
+        """What backward needs beside the arguments, given the backend's storage dtype."""
+
+    @abc.abstractmethod
+    def products(self) -> list[Product]: ...
+
+    @abc.abstractmethod
+    def forward(self, run: Kernels, tf32: bool, save: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """The results, in any float dtype, and what is saved, which is nothing unless `save`."""
+
+    @abc.abstractmethod
+    def backward(
+        self,
+        run: Kernels,
+        tf32: bool,
+        d_results: Sequence[Tensor | None],
+        saved: Sequence[Tensor],
+        needs: set[str],
+    ) -> Gradients:
+        """At least the gradients of the arguments in `needs`, in any float dtype.
+
+        If nothing was saved, it is computed again. A result without a gradient has None.
+        """
+
+    def allocate_saved(self, run: Kernels, lead: Tensor) -> list[Tensor]:
+        layouts = self.saved_layouts(run.storage_dtype(lead.dtype))
+        return [run.empty(*layout, lead.device) for layout in layouts]
+
+
+@overload
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor: ...
+@overload
+def dense(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None: ...
+def dense(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if tensor is None else tensor.to(dtype).contiguous()
+
+
+def product(run: Kernels, a: Tensor, b: Tensor) -> Tensor:
+    out = run.empty((a.shape[0], b.shape[1]), a.dtype, a.device)
+    run.matmul(a, b, out)
+    return out
