@@ -32,6 +32,7 @@ PAPER_BACKBONES: dict[str, tuple[str, int | str | None]] = {
     "resnet152-res4": ("resnet152.tv_in1k", 3),  # 14x14x1024
     "resnet152-res5": ("resnet152.tv_in1k", 4),  # 7x7x2048
 }
+MOST_SIDE = 4096
 _LAST_STAGES = {"vgg16": 5, "resnet152": 4}
 
 
@@ -127,6 +128,8 @@ class Backbone:
 
 
 def _choose(name: str, options: BackboneOptions) -> tuple[GridNetwork, BackboneSpec]:
+    if max(options.size or 0, options.resize or 0) > MOST_SIDE:
+        raise UserError(f"--size and --resize can be at most {MOST_SIDE}")
     stage = options.stage
     if name in PAPER_BACKBONES:
         if stage is not None:

@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -145,7 +144,7 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
             state = torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or error}") from error
-    except (pickle.UnpicklingError, safetensors.SafetensorError, EOFError, RuntimeError) as error:
+    except Exception as error:  # the unpickler raises whatever a stray byte leads it to
         raise UserError(
             f"{path} is neither safetensors nor a PyTorch file of plain tensors. Files that "
             "would run pickled code are not loaded"

@@ -69,11 +69,11 @@ def _read(
     if any(image.captions for image in images):
         _skip([image for image in images if not image.captions], "without a caption", skipped)
         images = [image for image in images if image.captions]
-    elif split in (None, "test"):
+    elif ({split} if split else {image.split for image in images}) <= {None, "test"}:
         note(f"{source.captions} has no captions, so its images are for testing")
         split = "test"
     else:
-        raise UserError(f"{source.captions} has no captions, so its --split can only be test")
+        raise UserError(f"{source.captions} has no captions, so its images can only be for testing")
     folder, images = _locate(images, source, skipped)
 
     if split is None and not any(image.split for image in images):

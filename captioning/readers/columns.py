@@ -36,7 +36,7 @@ class Columns:
     captions: list[int]
     split: int | None
     id: int | None
-    kinds: list[str]  # what most values of each column are: image, number, split, text or empty
+    kinds: list[str]  # of each column: image, number, split, label (much repeated), text or empty
 
     def describe(self, names: Sequence[str]) -> str:
         roles = {"images": [self.file], "captions": self.captions}
@@ -60,16 +60,15 @@ def is_header(cells: Sequence[str]) -> bool:
 
 
 def _kind(values: Sequence[str]) -> str:
-    filled = [value for value in values if value]
     tests = {
         "image": is_image_name,
         "number": _NUMBER.fullmatch,
         "split": lambda value: plain_name(value) in SPLIT_NAMES,
     }
     for kind, test in tests.items():
-        if 2 * sum(bool(test(value)) for value in filled) > len(filled):
+        if 2 * sum(bool(test(value)) for value in values) > len(values):
             return kind
-    return "text" if filled else "empty"
+    return "empty" if not values else "label" if len(set(values)) < len(values) / 4 else "text"
 
 
 def _labels(names: Sequence[str], columns: Sequence[int]) -> str:
@@ -93,7 +92,8 @@ def choose_columns(
     names: Sequence[str], sample: Sequence[Sequence[str]], options: ReadOptions, path: Path
 ) -> Columns:
     """By their names where those are usual, and else by their values. A name may be empty."""
-    kinds = [_kind([row[at] for row in sample if at < len(row)]) for at in range(len(names))]
+    values = [[row[at] for row in sample if at < len(row) and row[at]] for at in range(len(names))]
+    kinds = [_kind(column) for column in values]
     plain = [plain_name(name) for name in names]
     if options.file_column:
         file = _named(options.file_column, names, "--file-column", path)
@@ -130,8 +130,9 @@ def _caption_columns(
     names: Sequence[str], kinds: Sequence[str], file: int, path: Path
 ) -> list[int]:
     others = [at for at, kind in enumerate(kinds) if at != file and kind != "image"]
-    tiers = ([at for at in others if _stem(names[at]) in usual] for usual in _CAPTION_NAMES)
-    likely = next(filter(None, tiers), [at for at in others if kinds[at] == "text"])
+    tiers = [[at for at in others if _stem(names[at]) in usual] for usual in _CAPTION_NAMES]
+    tiers += [[at for at in others if kinds[at] == kind] for kind in ("text", "label")]
+    likely = next(filter(None, tiers), [])
     likely = [at for at in likely if kinds[at] != "empty"] or likely
     if not likely:
         raise UserError(

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.progress import note
 from gridlstm.captioning.readers.columns import choose_columns, is_image_name
 from gridlstm.captioning.readers.listing import Listing, ReadOptions
 from gridlstm.captioning.readers.records import field, lookup, plain_name, whole_id
@@ -113,13 +114,19 @@ def _read_records(records: list[Any], path: Path, options: ReadOptions) -> Listi
     sample = [[_as_cell(lookup(record, name)) for name in names] for record in records[:_SAMPLE]]
     columns = choose_columns(names, sample, options, path)
     listing = Listing(f"JSON records; {columns.describe(names)}")
+    bare = []
     for at, record in enumerate(records, 1):
         where = f"{path}: record {at}"
+        captions = [t for c in columns.captions for t in _texts(lookup(record, names[c]), where)]
+        if not captions:
+            bare.append(at)
         listing.add(
             where,
             str(field(record, names[columns.file], (str, int), where)),
-            [text for c in columns.captions for text in _texts(lookup(record, names[c]), where)],
+            captions,
             None if columns.split is None else lookup(record, names[columns.split]),
             None if columns.id is None else whole_id(lookup(record, names[columns.id])),
         )
+    if bare:
+        note(f"{path}: {len(bare):,} of the records have no caption, such as record {bare[0]}")
     return listing

@@ -64,9 +64,14 @@ class Listing:
                     f"{MOST_CAPTION_CHARACTERS:,}"
                 )
             if caption.strip():
-                image.captions.append(unicodedata.normalize("NFC", caption))
+                image.captions.append(plain_text(caption))
         if split is not None and str(split).strip():
             set_split(image, str(split), where)
+
+
+def plain_text(text: str) -> str:
+    """Without the differences that cannot be seen: separate accents, and no-break spaces."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
 
 
 def set_split(image: CaptionedImage, name: str, where: str) -> None:

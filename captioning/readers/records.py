@@ -50,5 +50,5 @@ def number(value: Any, what: str, where: str) -> float:
 def whole_id(value: Any) -> int | str | None:
     """An image's id: a number if it is one, even after a spreadsheet made it 7.0 or "7"."""
     text = str(value).strip() if type(value) in (int, float, str) else ""
-    whole = re.fullmatch(r"([0-9]{1,18})(\.0*)?", text)
+    whole = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0*)?", text)
     return int(whole[1]) if whole else text or None

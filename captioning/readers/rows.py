@@ -16,7 +16,7 @@ SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}
 
 # A name may hold spaces and '#', so it ends only at its suffix. No path is longer than this.
 _NAME_THEN_CAPTION = re.compile(
-    rf'"?(.{{1,1024}}?{NAME_END})"?(?::\s*|\s+(?:-\s+)?)(\S.*)', re.IGNORECASE | re.DOTALL
+    rf'"?(.{{1,1024}}?{NAME_END})"?(?::\s*|\s+(?:-\s+)?)([^\s,;|].*)', re.IGNORECASE | re.DOTALL
 )
 _QUOTED = r'"([^"]*(?:""[^"]*)*)"'
 _QUOTE_ON_A_WORD = re.compile(r'[^\s|]"|"[^\s|]')
@@ -77,7 +77,8 @@ def read_rows(text: str, separator: str) -> Iterator[Row]:
         end = _line_end(text, at)
         line = text[at:end]
         # Flickr's own quotation marks stand between spaces, in files that never quote a cell.
-        if '"' not in line or (separator in "\t|" and not _QUOTE_ON_A_WORD.search(line)):
+        bare = separator in "\t|" and line.count('"') % 2 == 0 and not _QUOTE_ON_A_WORD.search(line)
+        if '"' not in line or bare:
             pieces = line.split(separator)
         else:
             pieces, end = _cut_quoted(text, at, end, separator)

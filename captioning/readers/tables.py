@@ -121,9 +121,10 @@ def _rejoin(
     """Puts together a caption that was typed with commas, and without quotation marks."""
     start = columns.captions[0]
     stop = start + len(row.cells) - width + 1
-    only_text = columns.kinds.count("text") <= 1 + (columns.kinds[columns.file] == "text")
+    others = [kind for at, kind in enumerate(columns.kinds) if at not in (start, columns.file)]
+    only_text = not {"text", "label"}.intersection(others)
     typed = has_header or all(re.match(r"[ \d]", piece) for piece in row.pieces[start + 1 : stop])
-    if separator in ",;" and len(columns.captions) == 1 and only_text and typed:
+    if separator in ",; " and len(columns.captions) == 1 and only_text and typed:
         caption = separator.join(row.pieces[start:stop]).strip()
         return [*row.cells[:start], caption, *row.cells[stop:]]
     if len(filled := [cell for cell in row.cells if cell]) == width:  # aligned with more tabs

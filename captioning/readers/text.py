@@ -102,6 +102,8 @@ def looks_like_json(text: str) -> bool:
 
 def parse_json_values(text: str, path: Path) -> list[Any]:
     """The one value of a JSON file, or all those of JSON Lines, after any comment lines."""
+    if not text or text.isspace():
+        raise UserError(f"{path} is not valid JSON: it is empty")
     at = _after(_COMMENTS, text)
     if _depth(text[at:]) > MOST_JSON_DEPTH:
         raise UserError(f"{path} is nested too deeply: the limit is {MOST_JSON_DEPTH} levels")

@@ -16,7 +16,9 @@ from gridlstm.captioning.regions.region import DETECT, Region, RegionSource, Reg
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 # The paper keeps DenseCap's logits above 1.0, which is this probability.
 DEFAULT_PROBABILITY = 0.73
+# On 224x224 photographs, DETR at 448 finds about what it does at 800, in under a third of the time.
 _MOST_ENLARGEMENT = 2
+_LEAST_SIDE, _MOST_ASPECT = 16, 8
 
 
 class Detector(RegionSource):
@@ -36,6 +38,9 @@ class Detector(RegionSource):
 
     @torch.no_grad()
     def find(self, image: Image.Image, file: str | os.PathLike[str] | None) -> list[Region]:
+        # A sliver would be scaled to nothing. Stretching it moves no box, as they are fractions.
+        least = max(_LEAST_SIDE, max(image.size) // _MOST_ASPECT)
+        image = image.resize((max(image.width, least), max(image.height, least)))
         # One at a time: padding to a batch's size would make results depend on the neighbours.
         inputs = self._processor(images=image, return_tensors="pt", **self._size(image))
         with self._turn:

@@ -13,6 +13,7 @@ from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import sha256_of
 from gridlstm.captioning.images import name_key, stored_size, upright_box
 from gridlstm.captioning.progress import note
+from gridlstm.captioning.readers.listing import plain_text
 from gridlstm.captioning.readers.records import field, lookup, number
 from gridlstm.captioning.readers.text import parse_json_values, read_text
 from gridlstm.captioning.regions.region import FILE, Region, RegionSource, RegionSpec
@@ -125,7 +126,7 @@ def _read_densecap(document: Any, path: Path, threshold: float) -> Iterator[_Lis
                 raise UserError(f"{where} needs a text and x, y, width, height for each region")
             if (score := number(score, "a score", where)) > threshold and text.strip():
                 x, y, width, height = (number(value, "a box's side", where) for value in box)
-                texts.append(text.strip())
+                texts.append(plain_text(text).strip())
                 numbers.append([x - 1, y - 1, width, height, score])  # Lua counts from 1
         yield field(record, "img_name", (str,), where), texts, numbers
 
@@ -145,7 +146,7 @@ def _read_visual_genome(document: Any, path: Path) -> Iterator[_Listing]:
             place = f"{where}.regions[{index}]"
             if text := field(region, "phrase", (str,), place).strip():
                 sides = ("x", "y", "width", "height")
-                texts.append(text)
+                texts.append(plain_text(text))
                 numbers.append([*(number(lookup(region, s), s, place) for s in sides), math.nan])
         # Releases differ in where they keep the image's id.
         holder = regions[0] if regions and lookup(record, "id", "image_id") is None else record

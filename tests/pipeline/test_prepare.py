@@ -1,17 +1,25 @@
-"""`gridlstm prepare`, and the images and backbones that it reads."""
+"""`gridlstm prepare`, and the DATA folder that it writes."""
 
+import errno
+import json
 import shutil
+from pathlib import Path
 
-import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image
 
+from gridlstm.captioning import UserError, data_writer
 from gridlstm.captioning import prepare as preparing
 from gridlstm.captioning.backbone import Backbone
+from gridlstm.captioning.caption_files import CaptionedImage
 from gridlstm.captioning.data import Data
-from gridlstm.captioning.images import Preprocessing, load_image
+from gridlstm.captioning.data_writer import DataWriter
+from gridlstm.captioning.images import load_image
+from gridlstm.captioning.regions import RegionSpec
+from support.region_files import write_densecap
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture
@@ -43,7 +51,8 @@ def test_missing_and_broken_images_are_named_and_skipped(prepare, folder, tmp_pa
     truncated.write_bytes(truncated.read_bytes()[:200])
     result = prepare()
     assert "38 train, 5 val, 6 test" in result.out
-    assert all(name in result.err for name in ("train-0001", "train-0002", "val-0000"))
+    for report in (result.err, (tmp_path / "data" / "skipped.txt").read_text()):
+        assert all(name in report for name in ("train-0001", "train-0002", "val-0000"))
     assert Data(tmp_path / "data").images[1].file == "train-0003.png"
 
 
@@ -61,15 +70,77 @@ def test_mistakes(prepare, folder, tmp_path):
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_an_interrupted_prepare_leaves_nothing(prepare, folder, tmp_path, monkeypatch):
-    def interrupt_late(path):
-        if path.name == "val-0000.png":
-            raise KeyboardInterrupt
-        return load_image(path)
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
-    monkeypatch.setattr(preparing, "load_image", interrupt_late)
-    assert prepare().status == 130
+
+@pytest.fixture
+def interrupt(prepare, monkeypatch):
+    def run(name, *more):
+        def load_until(path):
+            if path.name == name:
+                raise KeyboardInterrupt
+            return load_image(path)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(preparing, "load_image", load_until)
+            assert prepare(*more).status == 130
+
+    return run
+
+
+def test_an_interrupted_prepare_continues_to_the_same_bytes(prepare, interrupt, folder, tmp_path):
+    (folder / "images" / "train-0002.png").write_text("not a picture")
+    regions = ("--regions", write_densecap(tmp_path / "results.json", "train-0005.png"))
+    interrupt("val-0001.png", *regions)
+    with pytest.raises(UserError, match="unfinished"):
+        Data(tmp_path / "data")
+    for name in ("features.f16", "images.jsonl", "regions.jsonl"):  # as a kill in mid-write leaves
+        with (tmp_path / "data" / name).open("ab") as file:
+            file.write(b"half a row")
+    prepare("--limit", 30).assert_refused("other files or options")
+    assert "after 40 of 52 images" in prepare(*regions, "--workers", 3).err
+    assert prepare(*regions, "--out", tmp_path / "at-once").status == 0
+    assert contents(tmp_path / "data") == contents(tmp_path / "at-once")
+    prepare(*regions).assert_refused("already exists")
+
+
+def test_a_prepare_that_got_nowhere_leaves_nothing(interrupt, folder, tmp_path):
+    interrupt("train-0000.png")
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_an_unfinished_folder_that_lost_bytes_is_refused(prepare, interrupt, tmp_path):
+    interrupt("val-0001.png")
+    (tmp_path / "data" / "features.f16").write_bytes(b"")
+    prepare().assert_refused("features.f16 is damaged")
+
+
+def test_two_prepares_cannot_share_a_folder(prepare, data, tmp_path):
+    with DataWriter(tmp_path / "data", Data(data).backbone, tmp_path, None):
+        prepare().assert_refused("another `gridlstm prepare`")
+
+
+def test_space_is_checked_first(prepare, folder, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=500_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    prepare().assert_refused("needs 1 MB for 52 images")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_disk_that_fills_up_costs_only_the_unsaved_images(prepare, data, tmp_path, monkeypatch):
+    encode = data_writer._encode
+
+    def fill_up(name, entry):
+        if (name, entry.image.file) == ("images.jsonl", "val-0002.png"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return encode(name, entry)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(data_writer, "_encode", fill_up)
+        prepare().assert_refused("No space left")
+    assert "after 40 of" in prepare().err
+    assert contents(tmp_path / "data")["features.f16"] == contents(data)["features.f16"]
 
 
 def test_an_empty_folder_may_be_filled(prepare, tmp_path):
@@ -82,48 +153,139 @@ def test_an_empty_folder_may_be_filled(prepare, tmp_path):
     ]
 
 
+def draw(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (12, 8)).save(folder / name, "png")
+
+
+@pytest.fixture
+def prepared(cli, tmp_path):
+    def run(*arguments):
+        result = cli("prepare", *arguments, "--out", tmp_path / "data", "--backbone", "pixels")
+        assert result.status == 0, result.err
+        return Data(tmp_path / "data")
+
+    return run
+
+
+@pytest.fixture
+def coco(tmp_path):
+    """The flags for each part of a tiny COCO."""
+    flags = {}
+    for first, part in ((0, "train"), (10, "val"), (20, "test")):
+        ids = range(first, first + 6)
+        draw(tmp_path / f"{part}2017", (f"{key}.jpg" for key in ids))
+        document = {"images": [{"id": key, "file_name": f"{key}.jpg"} for key in ids]}
+        if part != "test":
+            document["annotations"] = [{"image_id": key, "caption": "A dog"} for key in ids]
+        (path := tmp_path / f"captions_{part}2017.json").write_text(json.dumps(document))
+        flags[part] = ("--captions", path, "--images", tmp_path / f"{part}2017")
+    return flags
+
+
+def test_cocos_files_and_folders_make_one_data_folder(prepared, coco):
+    data = prepared(*coco["train"], *coco["val"], *coco["test"])
+    assert data.images[::6] == [
+        CaptionedImage("train2017/0.jpg", ["A dog"], "train", 0),
+        CaptionedImage("val2017/10.jpg", ["A dog"], "val", 10),
+        CaptionedImage("test2017/20.jpg", [], "test", 20),
+    ]
+    assert all(data.path(row).is_file() for row in range(18))
+    assert data.sizes == [(8, 12)] * 18
+
+
+def test_cocos_test_file_alone(prepared, coco):
+    assert prepared(*coco["test"]).split("test") == list(range(6))
+
+
+def test_one_file_is_for_training_and_the_other_is_divided(prepared, coco):
+    data = prepared(*coco["train"], *coco["val"], "--split", "train", "--split", "random")
+    assert [len(data.split(name)) for name in ("train", "val", "test")] == [8, 2, 2]
+    assert data.split("train")[:6] == list(range(6))
+
+
+def test_mistakes_with_several_files(cli, coco, tmp_path):
+    def refused(*arguments):
+        return cli("prepare", *arguments, "--out", tmp_path / "data").assert_refused
+
+    refused(*coco["test"], "--split", "train")("no captions")
+    refused(*coco["val"], "--split", "spare")("'spare'")
+    refused(*coco["val"], *coco["test"], "--split", "test")("with and without captions")
+    refused(*coco["val"], *coco["val"], "--split", "val", "--split", "train")("listed twice")
+    refused(*coco["train"], *coco["val"], *coco["test"][:2])("--images once")
+
+
+def test_hugging_faces_names_are_relative_to_the_metadata(prepared, tmp_path):
+    for part in ("train", "validation"):
+        draw(tmp_path / part, ["a.png"])
+        (tmp_path / part / "metadata.jsonl").write_text('{"file_name": "a.png", "text": "A"}')
+    data = prepared(
+        *("--captions", tmp_path / "train" / "metadata.jsonl"),
+        *("--captions", tmp_path / "validation" / "metadata.jsonl"),
+        *("--images", tmp_path),
+    )
+    assert [(i.file, i.split) for i in data.images] == [
+        ("train/a.png", "train"),
+        ("validation/a.png", "val"),
+    ]
+
+
 @pytest.mark.parametrize(
-    ("image", "suffix", "colour"),
+    ("listed", "real"),
     [
-        (Image.new("L", (4, 4), 100), "png", (100, 100, 100)),
-        (Image.new("I;16", (4, 4), 100 * 256), "png", (100, 100, 100)),
-        (Image.new("RGBA", (4, 4), (9, 9, 9, 0)), "png", (255, 255, 255)),
-        (Image.new("RGB", (4, 4), (255, 0, 0)).convert("P"), "gif", (255, 0, 0)),
-        (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "tiff", (255, 0, 0)),
+        ("{}/a.jpg", "{}/a.jpg"),
+        ("{}\\CAFE\u0301.JPG", "{}/café.jpg"),
+        ("{}/a", "{}/a.jpg"),
+        ("C:\\photos\\{}.jpg", "{}.jpg"),
     ],
-    ids=["grey", "16-bit", "transparent", "palette", "cmyk"],
 )
-def test_every_kind_of_image_becomes_rgb(image, suffix, colour, tmp_path):
-    image.save(tmp_path / "image.jpg", suffix)
-    assert load_image(tmp_path / "image.jpg").getpixel((1, 1)) == colour
+def test_images_are_found_as_people_name_them(prepared, tmp_path, listed, real):
+    parts = ("train", "test")
+    draw(tmp_path, (real.format(part) for part in parts))
+    rows = "".join(f"{listed.format(part)},A dog,{part}\n" for part in parts)
+    (tmp_path / "list.csv").write_text("image,caption,split\n" + rows, encoding="utf-8")
+    data = prepared("--captions", tmp_path / "list.csv")
+    assert [image.file for image in data.images] == [real.format(part) for part in parts]
 
 
-def test_a_rotated_photograph_is_put_upright(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (8, 4)).save(tmp_path / "turned.jpg", exif=exif)
-    assert load_image(tmp_path / "turned.jpg").size == (4, 8)
+def test_folders_named_for_splits_are_the_splits(prepared, tmp_path):
+    draw(tmp_path, ["train/a.jpg", "test/a.jpg"])
+    (tmp_path / "metadata.csv").write_text("file_name,text\ntrain/a.jpg,A\ntest/a.jpg,B\n")
+    data = prepared("--captions", tmp_path / "metadata.csv")
+    assert [image.split for image in data.images] == ["train", "test"]
 
 
-def test_the_crop_is_central():
-    pixels = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
-    steps = Preprocessing((4, 6), (2, 2), "nearest", (0.5,) * 3, (0.25,) * 3)
-    expected = (pixels[1:3, 2:4] / 255 - 0.5) / 0.25
-    assert np.allclose(steps.apply(Image.fromarray(pixels)), expected, atol=1e-6)
+def test_version_1_has_sizes_and_no_regions():
+    data = Data(FIXTURES / "data-v1")
+    assert (data.sizes[0], data.region_spec, data.backbone_state()) == ((96, 96), None, None)
+    with pytest.raises(UserError, match="--regions"):
+        data.regions(0)
+
+
+def test_version_2():
+    data = Data(FIXTURES / "data-v2")
+    assert data.features([5]).shape == (1, 2, 2, 432)
+    assert data.region_spec == RegionSpec("file", "/scenes/results.json", 1.0)
+    assert [data.regions(0), data.regions(5)] == [[("the upper half", (0, 0, 1, 0.5), 2.5)], []]
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"),
+    ("file", "old", "new"),
     [
-        ("resnet10t", (6, 6, 512)),
-        ("deit_tiny_distilled_patch16_224", (14, 14, 192)),
-        ("swin_tiny_patch4_window7_224", (7, 7, 768)),
+        ("regions.jsonl", "[]\n", ""),
+        ("regions.jsonl", "0.5]", "null]"),
+        ("images.jsonl", '"captions": [', '"captions": [7, '),
+        ("images.jsonl", '"val"', '"spare"'),
+        ("images.jsonl", "[96, 96]", "96"),
+        ("data.json", '"bilinear"', '"blurry"'),
+        ("data.json", '"stage": null', '"stage": []'),
+        ("data.json", '"kind": "file"', '"kind": "guess"'),
+        ("data.json", '"images": 6', '"images": 1e999'),
     ],
-    ids=["channels-first", "tokens", "channels-last"],
 )
-def test_any_kind_of_timm_model_gives_a_grid(name, shape, monkeypatch):
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: create(name))
-    backbone = Backbone(name, torch.device("cpu"))
-    pixels = backbone.spec.preprocessing.apply(Image.new("RGB", (50, 30)))
-    assert backbone([pixels]).shape == (1, *shape)
+def test_damage_names_its_file(tmp_path, file, old, new):
+    folder = shutil.copytree(FIXTURES / "data-v2", tmp_path / "data")
+    (folder / file).write_text((folder / file).read_text().replace(old, new, 1))
+    with pytest.raises(UserError, match=f"{file} is damaged"):
+        Data(folder).regions(0)

@@ -1,0 +1,115 @@
+"""Decoding images, and moving pixels, boxes and maps between an image and a backbone's input."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from gridlstm.captioning import UserError
+from gridlstm.captioning.images import (
+    Preprocessing,
+    box_within,
+    load_image,
+    stored_size,
+    upright_box,
+)
+
+BOX = (0.25, 0.5, 0.375, 0.75)
+STEPS = Preprocessing((64, 128), (48, 80), "nearest", (0,) * 3, (1,) * 3)
+
+
+def marked():
+    """Black, with BOX in white."""
+    image = Image.new("RGB", (128, 64))
+    image.paste("white", (32, 32, 48, 48))
+    return image
+
+
+def white_box(pixels):
+    (rows, columns), (height, width) = np.nonzero(pixels[..., 0]), pixels.shape[:2]
+    return pytest.approx(
+        (
+            columns.min() / width,
+            rows.min() / height,
+            (columns.max() + 1) / width,
+            (rows.max() + 1) / height,
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("image", "suffix", "colour"),
+    [
+        (Image.new("L", (4, 4), 100), "png", (100, 100, 100)),
+        (Image.new("I;16", (4, 4), 100 * 256), "png", (100, 100, 100)),
+        (Image.new("RGBA", (4, 4), (9, 9, 9, 0)), "png", (255, 255, 255)),
+        (Image.new("RGB", (4, 4), (255, 0, 0)).convert("P"), "gif", (255, 0, 0)),
+        (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "tiff", (255, 0, 0)),
+        (Image.new("F", (4, 4), 0.5), "tiff", (127, 127, 127)),
+    ],
+    ids=["grey", "16-bit", "transparent", "palette", "cmyk", "float"],
+)
+def test_every_kind_of_image_becomes_rgb(image, suffix, colour, tmp_path):
+    image.save(tmp_path / "image.jpg", suffix)
+    assert load_image(tmp_path / "image.jpg").getpixel((1, 1)) == colour
+
+
+def test_a_rotated_photograph_is_put_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (8, 4)).save(tmp_path / "turned.jpg", exif=exif)
+    assert load_image(tmp_path / "turned.jpg").size == (4, 8)
+
+
+def test_the_crop_is_central():
+    pixels = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
+    steps = Preprocessing((4, 6), (2, 2), "nearest", (0.5,) * 3, (0.25,) * 3)
+    expected = (pixels[1:3, 2:4] / 255 - 0.5) / 0.25
+    assert np.allclose(steps.apply(Image.fromarray(pixels)), expected, atol=1e-6)
+
+
+def test_too_many_pixels_are_refused_from_the_header_alone(tmp_path):
+    (tmp_path / "huge.pgm").write_bytes(b"P5 14000 12500 255 ")
+    with (
+        pytest.warns(Image.DecompressionBombWarning),
+        pytest.raises(UserError, match="170,000,000"),
+    ):
+        load_image(tmp_path / "huge.pgm")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_box_turns_with_its_photograph(orientation, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    marked().save(tmp_path / "turned.png", exif=exif)
+    image = load_image(tmp_path / "turned.png")
+    assert stored_size(image) == (64, 128)
+    assert upright_box(BOX, image) == white_box(np.asarray(image))
+
+
+def test_a_box_follows_the_crop_there_and_back():
+    assert STEPS.box_to_input(BOX) == white_box(STEPS.apply(marked()))
+    assert STEPS.box_to_image(STEPS.box_to_input(BOX)) == pytest.approx(BOX)
+    assert STEPS.box_to_input((-1, -1, 2, 2)) == (0, 0, 1, 1)
+    assert STEPS.box_to_input((0, 0, 0.1, 1)) is None
+
+
+def test_a_map_of_the_input_lands_on_the_image():
+    spread = STEPS.map_to_image(STEPS.apply(marked())[::8, ::8, 0], (64, 128), "nearest")
+    assert np.array_equal(spread * 255, np.asarray(marked())[..., 0])
+
+
+def test_a_random_crop_says_what_it_cut():
+    windows = set()
+    for seed in range(5):
+        pixels, window = STEPS.augment(marked(), np.random.default_rng(seed))
+        if pixels.any():
+            assert box_within(BOX, window) == white_box(pixels)
+        assert window == STEPS.augment(marked(), np.random.default_rng(seed))[1]
+        windows.add(window)
+    assert len(windows) == 5
+
+
+def test_without_a_crop_of_its_own_224_is_cut_from_256():
+    steps = Preprocessing((224, 224), (224, 224), "bilinear", (0,) * 3, (1,) * 3)
+    pixels, (left, _, right, _) = steps.augment(marked(), np.random.default_rng(0))
+    assert (pixels.shape, right - left) == ((224, 224, 3), 224 / 256)

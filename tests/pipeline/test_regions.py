@@ -1,0 +1,190 @@
+"""Region texts, from files and from a detector."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from gridlstm.captioning import UserError
+from gridlstm.captioning.data import Data
+from gridlstm.captioning.images import Preprocessing, box_within, load_image
+from gridlstm.captioning.regions import RegionSpec, open_regions
+from support.region_files import write_densecap
+
+CPU = torch.device("cpu")
+WHOLE = Preprocessing((8, 8), (8, 8), "nearest", (0,) * 3, (1,) * 3)
+WIDE = Image.new("RGB", (200, 100))
+GENOME = {"phrase": "a clock ", "x": -20, "y": 25, "width": 120, "height": 50}
+DENSECAP = {"img_name": "a.jpg", "captions": ["a"], "boxes": [[181, 91, 360, 90]], "scores": [3]}
+
+
+@pytest.fixture
+def source(tmp_path):
+    def source(document, **options):
+        (tmp_path / "regions").write_text(json.dumps(document))
+        return open_regions(tmp_path / "regions", CPU, **options)
+
+    return source
+
+
+def densecap(*results):
+    return {"opt": {"image_size": 720}, "results": list(results)}
+
+
+def test_densecaps_boxes_count_from_one_in_the_scaled_image(source):
+    found = source(densecap(DENSECAP))
+    assert found.regions(WIDE, "photos/A.JPG", WHOLE) == [("a", (0.25, 0.25, 0.75, 0.5), 3)]
+    assert (found.knows("b.jpg"), found.knows(None)) == (False, False)
+    assert found.regions(WIDE, "b.jpg", WHOLE) == []
+
+
+def test_the_threshold_is_the_papers_then_the_runs_then_the_given(source):
+    def count(score, **options):
+        return len(source(densecap(DENSECAP | {"scores": [score]}), **options).find(WIDE, "a.jpg"))
+
+    stored = RegionSpec("file", "results.json", 2.0)
+    assert [count(1.0), count(1.01), count(1.5, stored=stored)] == [0, 1, 0]
+    assert count(1.5, stored=stored, threshold=0) == 1
+    assert count(0.9, stored=RegionSpec("detect", "detr", 0.5)) == 0
+
+
+def test_luas_empty_tables(source):
+    found = source(densecap({"img_name": "a.jpg", "captions": {}, "boxes": {}, "scores": {}}))
+    assert (found.knows("a.jpg"), found.find(WIDE, "a.jpg")) == (True, [])
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"id": 7, "regions": [GENOME]},
+        {"Image_ID": "7", "regions": [GENOME]},
+        {"regions": [GENOME | {"image_id": 7}, GENOME | {"x": 300}]},
+    ],
+)
+def test_visual_genomes_boxes_are_pixels_and_are_cut_at_the_edge(source, record):
+    regions = source([record]).regions(WIDE, "VG_100K/7.jpg", WHOLE)
+    assert regions == [("a clock", (0, 0.25, 0.5, 0.75), None)]
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ({"images": []}, "neither DenseCap's"),
+        ([], "lists no images"),
+        ({"results": [DENSECAP]}, "opt.image_size must be a number"),
+        (densecap(DENSECAP | {"scores": []}), "unequal numbers"),
+        (densecap(DENSECAP | {"boxes": [[1, 2]]}), "x, y, width, height"),
+        (densecap(DENSECAP, DENSECAP | {"captions": ["b"]}), "a.jpg twice"),
+        ([{"id": 1, "regions": [GENOME | {"x": float("nan")}]}], r"regions\[0\]: x must be"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_gets_a_message(source, document, message):
+    with pytest.raises(UserError, match=message):
+        source(document)
+
+
+def test_a_name_that_fits_two_images_is_refused(source, tmp_path):
+    with pytest.raises(UserError, match="could be"):
+        source(densecap(DENSECAP)).check_covers([tmp_path / "x/a.jpg", tmp_path / "y/a.jpg"])
+
+
+def test_a_run_without_a_detector_needs_to_be_given_regions():
+    with pytest.raises(UserError, match="--regions FILE"):
+        open_regions(None, CPU, stored=RegionSpec("file", "results.json", 1.0))
+
+
+@pytest.fixture
+def prepare(cli, scenes, tmp_path):
+    sources = ("--captions", scenes, "--images", scenes.parent / "images", "--backbone", "pixels")
+    return lambda *more: cli("prepare", *sources, "--out", tmp_path / "data", *more)
+
+
+def test_prepare_moves_boxes_through_the_crop(prepare, tmp_path):
+    path = write_densecap(tmp_path / "results.json", "train-0001.png")
+    assert "does not list 51 of the images" in prepare("--regions", path, "--resize", 64).err
+    data = Data(tmp_path / "data")
+    assert [data.regions(0), data.regions(1)] == [[], [("the top left", (0, 0, 0.5, 0.5), 2.5)]]
+
+    _, window = data.backbone.preprocessing.augment(WIDE, np.random.default_rng(0))
+    _, (region,) = data.augmented(1, np.random.default_rng(0))
+    assert region.box[2:] == pytest.approx(box_within((0, 0, 0.5, 0.5), window)[2:])
+    assert region.box[2:] != (0.5, 0.5)
+
+
+def test_mistakes(prepare, tmp_path, monkeypatch):
+    path = write_densecap(tmp_path / "results.json", "elephant.jpg")
+    prepare("--regions", path).assert_refused("none of the images", "elephant.jpg")
+    prepare("--regions", tmp_path / "none.json").assert_refused("none.json")
+    prepare("--detector", "detr").assert_refused("needs --regions detect")
+    prepare("--region-threshold", 1).assert_refused("needs --regions")
+    prepare("--regions", "detect", "--region-threshold", 1).assert_refused("probability")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    prepare("--regions", "detect").assert_refused("gridlstm[detect]")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    """A tiny DETR whose two queries both see a traffic light, with probability 0.8."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.DetrConfig(
+        use_timm_backbone=False,
+        use_pretrained_backbone=False,
+        backbone=None,
+        backbone_config=transformers.ResNetConfig(
+            embedding_size=4, hidden_sizes=[8], depths=[1], out_features=["stage1"]
+        ),
+        d_model=16,
+        num_queries=2,
+        id2label={0: "N/A", 1: "traffic_light"},
+        **sizes,
+    )
+    model = transformers.DetrForObjectDetection(config)
+    outputs = {
+        model.class_labels_classifier: torch.tensor([0.1, 0.8, 0.1]).log(),
+        model.bbox_predictor.layers[-1]: torch.tensor([0.5, 0.25, 0.5, 0.25]).logit(),
+    }
+    for layer, bias in outputs.items():
+        layer.load_state_dict({"weight": torch.zeros_like(layer.weight), "bias": bias})
+    folder = tmp_path_factory.mktemp("detector")
+    model.save_pretrained(folder)
+    size = {"shortest_edge": 32, "longest_edge": 64}
+    transformers.DetrImageProcessor(size=size).save_pretrained(folder)
+    return folder
+
+
+def test_a_detector_makes_the_texts_and_a_run_can_call_it_again(prepare, detector, tmp_path):
+    assert "12 regions" in prepare("--regions", "detect", "--detector", detector, "--limit", 6).out
+    data = Data(tmp_path / "data")
+    expected = [
+        ("traffic light", pytest.approx((0.25, 0.125, 0.75, 0.375)), pytest.approx(0.8))
+    ] * 2
+    assert data.regions(5) == expected
+    assert data.region_spec == RegionSpec("detect", str(detector), 0.73)
+    again = open_regions(None, CPU, stored=data.region_spec)
+    for size in ((200, 100), (9, 5), (1, 900)):
+        assert again.regions(Image.new("RGB", size), None, WHOLE) == expected
+    assert open_regions("detect", CPU, stored=again.spec, threshold=0.9).find(WIDE, None) == []
+
+
+def test_a_folder_without_a_detector_is_refused(detector, tmp_path):
+    with pytest.raises(UserError, match="cannot load the detector"):
+        open_regions("detect", CPU, detector=str(tmp_path))
+
+
+def test_the_real_densecap_file(real_data):
+    folder = real_data / "formats" / "densecap"
+    image = load_image(folder / "elephant.jpg")
+    regions = open_regions(folder / "results.json", CPU).regions(image, "elephant.jpg", WHOLE)
+    assert (len(regions), regions[3].text) == (9, "trunk of the elephant")
+    assert regions[3].box == pytest.approx((0.697, 0.480, 0.798, 0.881), abs=1e-3)
+
+
+def test_the_real_visual_genome_file(real_data):
+    found = open_regions(real_data / "formats" / "visual_genome_regions.json", CPU)
+    assert len(found.find(Image.new("RGB", (800, 600)), "1.jpg")) == 262

@@ -1,0 +1,67 @@
+"""The rules by which captions become words."""
+
+import pytest
+
+from gridlstm.captioning.vocabulary import SCORING_RULES, Vocabulary, separate_characters, tokenize
+from gridlstm.models import PRESETS
+from gridlstm.models.config import TextConfig
+from gridlstm.models.tokens import RESERVED_WORDS, UNKNOWN
+
+
+def test_words_are_lower_case_letters_and_numbers_in_any_script():
+    assert tokenize("A dog's  2 T-shirts,\n<end> .") == ["a", "dogs", "2", "tshirts", "end"]
+    assert tokenize("Cafe\u0301 हिन्दी") == ["café", "हिन्दी"]
+
+
+@pytest.mark.parametrize(
+    ("rules", "words"),
+    [
+        (TextConfig(lower_case=False), "A Tshirt end"),
+        (TextConfig(punctuation="space"), "a t shirt end"),
+        (TextConfig(punctuation="keep"), "a t - shirt ! < end >"),
+    ],
+)
+def test_case_and_punctuation(rules, words):
+    assert tokenize("A T-sh\xadirt! <end>", rules) == words.split()
+
+
+def test_scripts_without_spaces_split_by_character():
+    assert tokenize("两只dog在ソファ。", SCORING_RULES) == [
+        "两",
+        "只",
+        "dog",
+        "在",
+        "ソ",
+        "フ",
+        "ァ",
+    ]
+    assert tokenize("วิ่ง 개가 뛴다", SCORING_RULES) == ["วิ่", "ง", "개가", "뛴다"]
+    assert separate_characters("A 狗!").split() == ["A", "狗", "!"]
+
+
+def test_every_preset_splits_them():
+    assert [name for name, recipe in PRESETS.items() if not recipe.text.split_unspaced] == []
+
+
+def test_a_vocabulary_from_before_that_rule_keeps_them_whole():
+    vocabulary = Vocabulary([*RESERVED_WORDS, "两只", "狗"])
+    assert vocabulary.encode("两只 狗 两只狗") == [3, 4, UNKNOWN]
+    assert vocabulary.decode([3, 4]) == "两只 狗"
+
+
+@pytest.mark.parametrize("caption", ["两只狗在跑。", "Two dogs, running!", "一只 dog 在跑"])
+def test_decoding_gives_the_text_back(caption):
+    rules = TextConfig(min_count=1, lower_case=False, punctuation="keep", split_unspaced=True)
+    vocabulary = Vocabulary.build([caption], rules=rules)
+    assert vocabulary.decode(vocabulary.encode(caption)) == caption
+
+
+def test_rare_words_are_unknown():
+    vocabulary = Vocabulary.build(["a dog", "A cat", "a dog"], min_count=2)
+    assert vocabulary.encode("A cat dog") == [3, UNKNOWN, 4]
+    assert vocabulary.decode([3, 4]) == "a dog"
+
+
+def test_only_the_most_common_words_are_kept():
+    rules = TextConfig(min_count=1, max_vocabulary=2)
+    assert Vocabulary.build(["the dog, the Dog. The ant"], rules=rules).words[3:] == ["the", "dog"]
