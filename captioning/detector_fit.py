@@ -18,7 +18,8 @@ from gridlstm.models.detector import FIRST_WORD
 _BATCH_IMAGES = 32
 _LEAST_STEPS = 100  # of an epoch: few images are taken in smaller batches
 # Adam moves all weights alike, so a logit moves by the rate times the number of channels.
-_RATE_TIMES_CHANNELS = 1.0
+# On Flickr8k's validation split, 2 ranked images a little better than 4 did.
+_RATE_TIMES_CHANNELS = 2.0
 
 
 class DetectorScores(NamedTuple):

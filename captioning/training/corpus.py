@@ -1,6 +1,7 @@
 """The training captions as word ids."""
 
 import array
+import functools
 import itertools
 from collections.abc import Iterable
 
@@ -16,9 +17,10 @@ class Corpus:
 
     def __init__(self, images: Iterable[Iterable[str]], vocabulary: Vocabulary) -> None:
         words, word_starts, caption_starts = array.array("i"), [0], [0]
+        encode = functools.cache(vocabulary.encode)  # the same few chunks make up most captions
         for captions in images:
             for caption in captions:
-                words.extend(vocabulary.encode(caption))
+                words.extend(itertools.chain.from_iterable(map(encode, caption.split())))
                 words.append(END)
                 word_starts.append(len(words))
             caption_starts.append(len(word_starts) - 1)
