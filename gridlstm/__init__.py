@@ -13,6 +13,8 @@ from gridlstm.modules import (
     AttentionGridLSTM,
     BiGridLSTM,
     GridLSTM,
+    GridLSTM2d,
+    GridLSTMBlock,
     SentinelAttentionCell,
     SentinelLSTM,
 )
@@ -26,6 +28,8 @@ __all__ = [
     "BackendStatus",
     "BiGridLSTM",
     "GridLSTM",
+    "GridLSTM2d",
+    "GridLSTMBlock",
     "SentinelAttentionCell",
     "SentinelLSTM",
     "backends",

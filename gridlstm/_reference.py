@@ -24,7 +24,7 @@ def _diagonal_lengths(R: int, S: int) -> list[int]:
 def _sweep_order(R: int, S: int, directions: int, flips: int, device: torch.device) -> Tensor:
     """(D, R*S): the cells in the order in which each direction visits them."""
     cells = torch.arange(R * S, device=device)
-    order = torch.argsort(cells // S + cells % S, stable=True)
+    order = torch.argsort((cells // S + cells % S) * R + cells // S)  # ONNX has no stable sort
     i, j = order // S, order % S
     return torch.stack(
         [

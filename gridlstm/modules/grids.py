@@ -16,7 +16,10 @@ Device = torch.device | str | int | None
 
 
 class _GridModule(nn.Module):
-    """The parameters that the grids share, for `gates` gates and the given direction axes."""
+    """The parameters that the grids share, for `gates` gates and the given direction axes.
+
+    A subclass calls `reset_parameters` once it has made its own.
+    """
 
     recompute = False  # for a layer that was pickled without it
 
@@ -47,7 +50,6 @@ class _GridModule(nn.Module):
         self.weight_hh = parameter(*directions, 2, rows, 2 * hidden_size)
         self.bias: nn.Parameter | None
         self.register_parameter("bias", parameter(*directions, 2, rows) if bias else None)
-        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Weights are uniform within 1/sqrt(fan-in), as in nn.Linear, and biases are zero."""
@@ -57,12 +59,11 @@ class _GridModule(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _describe(self, **settings: object) -> str:
-        settings.update(bias=self.bias is not None, backend=self.backend)
+    def _describe(self, *sizes: int, **settings: object) -> str:
+        settings["backend"] = self.backend
         if self.recompute:
             settings["recompute"] = True
-        named = ", ".join(f"{name}={value!r}" for name, value in settings.items())
-        return f"{self.input_size}, {self.hidden_size}, {named}"
+        return ", ".join([*map(str, sizes), *(f"{k}={v!r}" for k, v in settings.items())])
 
 
 class GridLSTM(_GridModule):
@@ -90,6 +91,7 @@ class GridLSTM(_GridModule):
             input_size, hidden_size, 4, (len(corners),), bias, recompute, backend, device, dtype
         )
         self.corners, self.merge = corners, merge
+        self.reset_parameters()
 
     def forward(
         self,
@@ -116,7 +118,8 @@ class GridLSTM(_GridModule):
         )
 
     def extra_repr(self) -> str:
-        return self._describe(directions=self.corners, merge=self.merge)
+        sizes, bias = (self.input_size, self.hidden_size), self.bias is not None
+        return self._describe(*sizes, directions=self.corners, merge=self.merge, bias=bias)
 
 
 class BiGridLSTM(GridLSTM):
@@ -168,6 +171,7 @@ class AttentionGridLSTM(_GridModule):
         _checks.check_choice("readout", readout, _checks.READOUTS)
         super().__init__(input_size, hidden_size, 2, (), bias, recompute, backend, device, dtype)
         self.readout = readout
+        self.reset_parameters()
 
     def project(self, x: Tensor, x_vertical: Tensor | None = None) -> Tensor:
         """W x + b for both axes: (B,R,S,input_size) to (B,R,S,2,2*hidden_size)."""
@@ -188,4 +192,5 @@ class AttentionGridLSTM(_GridModule):
         )
 
     def extra_repr(self) -> str:
-        return self._describe(readout=self.readout)
+        sizes, bias = (self.input_size, self.hidden_size), self.bias is not None
+        return self._describe(*sizes, readout=self.readout, bias=bias)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gridlstm import _ops, _reference
+from gridlstm import _ops
 from gridlstm.functional import attention_grid_lstm, grid_lstm
 from support.problems import EVERY_EXTRA, attention_problem, grid_problem
 
@@ -27,9 +27,9 @@ EVERY_TENSOR = [(op, name) for op, problem in PROBLEMS.items() for name in probl
 
 @pytest.fixture(autouse=True)
 def _no_kernel_runs(monkeypatch):
-    for name in ("grid_lstm", "attention_grid_lstm"):
-        for module, function in ((_ops, f"{name}_fwd"), (_reference, name)):
-            monkeypatch.setattr(module, function, lambda *_: pytest.fail("a kernel was reached"))
+    for op in (_ops.GRID_LSTM, _ops.ATTENTION_GRID_LSTM, _ops.LSTM, _ops.ADAPTIVE_ATTENTION):
+        for function in ("fwd", "reference"):
+            monkeypatch.setattr(op, function, lambda *_: pytest.fail("a kernel was reached"))
 
 
 def assert_refused(op, name, value, message=""):

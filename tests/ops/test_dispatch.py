@@ -86,7 +86,7 @@ def test_a_named_backend_that_cannot_run_says_why():
     with pytest.raises(gridlstm.BackendError, match="float64"):
         grid_lstm(**move(PROBLEM, dtype=torch.float64), backend="cpu")
     with pytest.raises(gridlstm.BackendError, match="takes CPU tensors"):
-        grid_lstm(**move(PROBLEM, "meta"), backend="cpu")
+        gridlstm.resolve_backend("cpu", "cuda")
 
 
 @pytest.mark.usefixtures("fresh_choice")

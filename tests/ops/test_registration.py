@@ -146,7 +146,8 @@ def test_forward_mode_and_torch_func_are_right(op, problem):
         assert_close(forward_ad.unpack_dual(dual).tangent, expected)
     batched = torch.vmap(of_weight(op))(torch.stack([weight, tangent]))
     assert_close(batched, torch.stack([exact(weight.double()), exact(tangent.double())]))
-    found = torch.func.grad(lambda w: of_weight(op)(w).square().sum())(weight)
+    fused = of_weight(op)
+    found = torch.func.grad(lambda w: fused(w).square().sum())(weight)
     assert_close(found, torch.func.grad(lambda w: exact(w).square().sum())(weight.double()))
 
     require("cpu")

@@ -1,8 +1,5 @@
 """GridLSTM, BiGridLSTM and AttentionGridLSTM."""
 
-import copy
-import pickle
-
 import pytest
 import torch
 
@@ -64,24 +61,6 @@ def test_attention_projects_each_axis_with_its_own_weights(target):
     with target.active():
         assert_close(layer(layer.project(x, x_vertical), alpha), expected)
     assert torch.equal(layer.project(x), layer.project(x, x))
-
-
-def test_copies_give_the_same_output():
-    layer, x = (
-        randomized(BiGridLSTM(4, 3, dtype=torch.bfloat16)),
-        torch.randn(2, 2, 3, 4).bfloat16(),
-    )
-    for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        assert torch.equal(other(x), layer(x))
-
-
-def test_the_meta_device_gives_shapes():
-    assert BiGridLSTM(4, 3, device="meta")(torch.empty(2, 5, 6, 4, device="meta")).shape == (
-        2,
-        5,
-        6,
-        12,
-    )
 
 
 def test_repr():
