@@ -1,7 +1,8 @@
 """Adaptive attention, on the buffers of an `Attention` (gridlstm/_problems.py).
 
 Equation numbers are those of "Knowing When to Look: Adaptive Attention via A Visual Sentinel for
-Image Captioning". The tanh stays in registers, and backward computes it again. Tiles are BLOCK_N
+Image Captioning". The sentinel is treated as one more region, the last, whose key and value differ
+for each query. The tanh stays in registers, and backward computes it again. Tiles are BLOCK_N
 regions by BLOCK_A units, so any number of regions fits.
 """
 
@@ -15,39 +16,45 @@ _LOWEST = tl.constexpr(-3e38)  # finite, so that a masked score minus the highes
 
 
 @triton.jit
-def _seen(mask: tl.tensor | None, image: tl.tensor, n: tl.tensor, N: tl.tensor) -> tl.tensor:
-    seen = n < N
+def _seen(
+    mask: tl.tensor | None, image: tl.tensor, n: tl.tensor, N: tl.tensor, count: tl.tensor
+) -> tl.tensor:
+    seen = n < count
     if mask is not None:
-        seen = tl.load(mask + image * N + n, mask=seen, other=0) != 0
+        seen &= tl.load(mask + image * N + n, mask=n < N, other=1) != 0
     return seen
 
 
 @triton.jit
-def _scores(
-    keys: tl.tensor,
-    seen: tl.tensor,
-    query: tl.tensor,
-    weight: tl.tensor,
-    A: tl.constexpr,
-    BLOCK_A: tl.constexpr,
+def _load_rows(
+    regions: tl.tensor,
+    sentinel: tl.tensor | None,
+    image: tl.tensor,
+    row: tl.tensor,
+    n: tl.tensor,
+    N: tl.tensor,
+    unit: tl.tensor,
+    tile: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Equations 6 and 12, for a vector of pointers to keys."""
-    terms = tl.zeros((keys.shape[0], BLOCK_A), tl.float32)
-    for offset in range(0, A, BLOCK_A):
-        unit = offset + tl.arange(0, BLOCK_A)
-        key = load_float(keys[:, None] + unit[None, :], seen[:, None] & (unit < A)[None, :])
-        squashed = tanh(key + load_float(query + unit, unit < A)[None, :])
-        terms += load_float(weight + unit, unit < A)[None, :] * squashed
-    return tl.where(seen, tl.sum(terms, 1), -float("inf"))
+    """A tile of keys or values. A choice between two pointers would hide their alignment."""
+    rows = regions + ((image * N + n) * WIDTH)[:, None]
+    loaded = tl.load(rows + unit, mask=tile & (n < N)[:, None], other=0.0)
+    if sentinel is not None:
+        own = (n == N)[:, None]
+        its_row = tl.load(sentinel + row * WIDTH + unit, mask=tile & own, other=0.0)
+        loaded = tl.where(own, its_row, loaded)
+    return loaded.to(tl.float32)
 
 
 @triton.jit
-def _include(
-    highest: tl.tensor, total: tl.tensor, scores: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The highest score so far, and the sum of the exponentials of the scores less that."""
-    new = tl.maximum(highest, tl.max(scores))
-    return new, total * tl.exp(highest - new) + tl.sum(tl.exp(scores - new))
+def _units(offset: tl.tensor, BLOCK_N: tl.constexpr, BLOCK_A: tl.constexpr) -> tl.tensor:
+    """The same units in every row of a tile.
+
+    A vector loaded through these arrives in the tile's layout. Loaded as a vector, it would come
+    one element to a thread, and pass through shared memory.
+    """
+    return tl.broadcast_to(offset + tl.arange(0, BLOCK_A)[None, :], (BLOCK_N, BLOCK_A))
 
 
 @triton.jit(do_not_specialize=_RUNTIME_SIZES)
@@ -73,18 +80,23 @@ def attention_fwd_kernel(
     image, count = row // Q, N + (sentinel is not None)
     query, alpha = query + row * A, alpha + row * count
 
+    # Equations 6 and 12. `total` sums the exponentials of the scores less the highest so far.
     highest, total = tl.full((), _LOWEST, tl.float32), tl.full((), 0.0, tl.float32)
-    for first in range(0, N, BLOCK_N):
+    for first in range(0, count, BLOCK_N):
         n = first + tl.arange(0, BLOCK_N)
-        seen = _seen(mask, image, n, N)
-        scores = _scores(keys + (image * N + n) * A, seen, query, weight, A, BLOCK_A)
-        tl.store(alpha + n, scores, mask=n < N)
-        highest, total = _include(highest, total, scores)
-    if sentinel is not None:
-        one = tl.arange(0, 1)
-        own = _scores(sentinel_key + (row + one) * A, one == 0, query, weight, A, BLOCK_A)
-        tl.store(alpha + N + one, own)
-        highest, total = _include(highest, total, own)
+        seen = _seen(mask, image, n, N, count)
+        terms = tl.zeros((BLOCK_N, BLOCK_A), tl.float32)
+        for offset in range(0, A, BLOCK_A):
+            unit = _units(offset, BLOCK_N, BLOCK_A)
+            tile = seen[:, None] & (unit < A)
+            key = _load_rows(keys, sentinel_key, image, row, n, N, unit, tile, A)
+            own_query, w = load_float(query + unit, tile), load_float(weight + unit, tile)
+            terms += w * tanh(key + own_query)
+        scores = tl.where(seen, tl.sum(terms, 1), -float("inf"))
+        tl.store(alpha + n, scores, mask=n < count)
+        higher = tl.maximum(highest, tl.max(scores))
+        total = total * tl.exp(highest - higher) + tl.sum(tl.exp(scores - higher))
+        highest = higher
     tl.debug_barrier()  # other threads stored the scores
 
     scale = 1.0 / tl.where(total == 0, 1.0, total)
@@ -97,42 +109,15 @@ def attention_fwd_kernel(
 
     # Equations 8 and 11.
     for offset in range(0, E, BLOCK_A):
-        unit = offset + tl.arange(0, BLOCK_A)
+        unit = _units(offset, BLOCK_N, BLOCK_A)
         terms = tl.zeros((BLOCK_N, BLOCK_A), tl.float32)
-        for first in range(0, N, BLOCK_N):
+        for first in range(0, count, BLOCK_N):
             n = first + tl.arange(0, BLOCK_N)
-            weights = load_float(alpha + n, n < N)[:, None]
-            tile = (n < N)[:, None] & (unit < E)[None, :]
-            value = load_float(values + ((image * N + n) * E)[:, None] + unit[None, :], tile)
+            weights = load_float(alpha + n, n < count)[:, None]
+            value = _load_rows(values, sentinel, image, row, n, N, unit, unit < E, E)
             terms += weights * tl.where(weights == 0, 0.0, value)  # a masked region may hold NaN
-        mixed = tl.sum(terms, 0)
-        if sentinel is not None:
-            mixed += tl.load(alpha + N) * load_float(sentinel + row * E + unit, unit < E)
-        tl.store(context + row * E + unit, mixed, mask=unit < E)
-
-
-@triton.jit
-def _weight_gradients(
-    values: tl.tensor,
-    present: tl.tensor,
-    alpha: tl.tensor,
-    d_scores: tl.tensor,
-    d_context: tl.tensor,
-    E: tl.constexpr,
-    BLOCK_A: tl.constexpr,
-) -> tl.tensor:
-    """Adds the context's share to the gradients of some weights. Returns their weighted sum."""
-    terms = tl.zeros((values.shape[0], BLOCK_A), tl.float32)
-    for offset in range(0, E, BLOCK_A):
-        unit = offset + tl.arange(0, BLOCK_A)
-        value = load_float(values[:, None] + unit[None, :], present[:, None] & (unit < E)[None, :])
-        terms += value * load_float(d_context + unit, unit < E)[None, :]
-    weights = load_float(alpha, present)
-    d_alpha = tl.where(weights == 0, 0.0, load_float(d_scores, present) + tl.sum(terms, 1))
-    share = tl.sum(weights * d_alpha)
-    tl.debug_barrier()  # several threads load each gradient, and one replaces it
-    tl.store(d_scores, d_alpha, mask=present)
-    return share
+        column = offset + tl.arange(0, BLOCK_A)
+        tl.store(context + row * E + column, tl.sum(terms, 0), mask=column < E)
 
 
 @triton.jit(do_not_specialize=_RUNTIME_SIZES)
@@ -155,18 +140,22 @@ def attention_scores_bwd_kernel(
     alpha, d_scores, d_context = alpha + row * count, d_scores + row * count, d_context + row * E
 
     mean = tl.full((), 0.0, tl.float32)
-    for first in range(0, N, BLOCK_N):
+    for first in range(0, count, BLOCK_N):
         n = first + tl.arange(0, BLOCK_N)
-        rows = values + (image * N + n) * E
-        mean += _weight_gradients(rows, n < N, alpha + n, d_scores + n, d_context, E, BLOCK_A)
-    if sentinel is not None:
-        one = tl.arange(0, 1)
-        own, at = sentinel + (row + one) * E, N + one
-        mean += _weight_gradients(own, one == 0, alpha + at, d_scores + at, d_context, E, BLOCK_A)
+        weights, given = load_float(alpha + n, n < count), load_float(d_scores + n, n < count)
+        terms = tl.zeros((BLOCK_N, BLOCK_A), tl.float32)
         for offset in range(0, E, BLOCK_A):
-            unit = offset + tl.arange(0, BLOCK_A)
-            gradient = tl.load(alpha + N) * load_float(d_context + unit, unit < E)
-            tl.store(d_sentinel + row * E + unit, gradient, mask=unit < E)
+            unit = _units(offset, BLOCK_N, BLOCK_A)
+            tile = (n < count)[:, None] & (unit < E)
+            gradient = load_float(d_context + unit, tile)
+            terms += _load_rows(values, sentinel, image, row, n, N, unit, tile, E) * gradient
+            if d_sentinel is not None:
+                own = tile & (n == N)[:, None]
+                tl.store(d_sentinel + row * E + unit, weights[:, None] * gradient, mask=own)
+        d_alpha = tl.where(weights == 0, 0.0, given + tl.sum(terms, 1))
+        mean += tl.sum(weights * d_alpha)
+        tl.debug_barrier()  # several threads load each gradient, and one replaces it
+        tl.store(d_scores + n, d_alpha, mask=n < count)
     tl.debug_barrier()  # other threads stored the gradients
 
     for first in range(0, count, BLOCK_N):
@@ -218,16 +207,16 @@ def attention_tanh_bwd_kernel(
         tl.debug_barrier()  # other threads stored d_query
         n = first + tl.arange(0, BLOCK_N)
         at = ((image * N + n) * A)[:, None] + unit[None, :]
-        key = load_float(keys + at, _seen(mask, image, n, N)[:, None] & (unit < A)[None, :])
+        key = load_float(keys + at, _seen(mask, image, n, N, N)[:, None] & (unit < A)[None, :])
         d_key = tl.zeros((BLOCK_N, BLOCK_A), tl.float32)
         for own in range(Q):
             row = image * Q + own
+            so_far = load_float(d_query + row * A + unit, unit < A)
             d_score = load_float(d_scores + row * count + n, n < N)[:, None]
             squashed = tanh(key + load_float(query + row * A + unit, unit < A)[None, :])
             dw += d_score * squashed
             d_sum = d_score * w * (1.0 - squashed * squashed)
             d_key += d_sum
-            so_far = load_float(d_query + row * A + unit, unit < A)
             tl.store(d_query + row * A + unit, so_far + tl.sum(d_sum, 0), mask=unit < A)
         tl.store(d_keys + at, d_key, mask=(n < N)[:, None] & (unit < A)[None, :])
     tl.store(d_weight + image * A + unit, tl.sum(dw, 0), mask=unit < A)
