@@ -73,11 +73,12 @@ def _scan(
     kernel: Any, names: Sequence[str], buffers: Buffers, sizes: Sizes, tf32: bool, backward: bool
 ) -> None:
     front, B, T = buffers["front"], sizes["samples"], sizes["steps"]
-    dtype = buffers["weight_hh"].dtype
-    tiles = plan.tiling(sizes["hidden"], sizes["gate_count"], dtype, tf32, backward)
+    weight_hh = buffers["weight_hh"]
+    tiles = plan.scan_tiling(sizes["hidden"], sizes["gate_count"], weight_hh.dtype, tf32)
+    arguments = (*map(buffers.get, names), B, T, weight_hh.shape[0 if backward else 1])
     with torch.cuda.device_of(front):
         for grid, *steps in plan.scan_launches(tiles, B, T, backward):
-            kernel[grid](*map(buffers.get, names), B, T, *steps, **tiles)
+            kernel[grid](*arguments, *steps, **tiles)
 
 
 def scan_fwd(buffers: Buffers, sizes: Sizes, tf32: bool) -> None:

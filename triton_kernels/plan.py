@@ -25,6 +25,11 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def _registers(most: int) -> dict[str, int]:
+    """Left alone, ptxas spills to reach a round number of registers."""
+    return {"maxnreg": most} if torch.version.hip is None else {}
+
+
 def tiling(
     hidden: int, gates: int, dtype: torch.dtype, tf32: bool, backward: bool
 ) -> dict[str, Any]:
@@ -41,8 +46,13 @@ def tiling(
         "num_warps": 4,
         "num_stages": 3,
     }
-    # Left alone, ptxas spills in backward to reach a round number of registers.
-    return tiles | ({"maxnreg": 255} if backward and torch.version.hip is None else {})
+    return tiles | (_registers(255) if backward else {})
+
+
+def scan_tiling(hidden: int, gates: int, dtype: torch.dtype, tf32: bool) -> dict[str, Any]:
+    """For both passes. A step has few rows, so the tiles are narrow, to fill a GPU, and deep."""
+    tiles = tiling(hidden, gates, dtype, tf32, backward=False) | _registers(255)
+    return tiles | {"BLOCK_K": 2 * tiles["BLOCK_K"]}
 
 
 def parts(tiles: dict[str, Any]) -> int:
@@ -78,5 +88,5 @@ def scan_launches(
 # The attention kernels with a program for each query: a row of a tile is one 16-byte load for each
 # of 16 threads in half precision. The other has tall tiles in one warp, since it sums over their
 # rows for every query, which then needs no shared memory.
-QUERY_TILES = {"BLOCK_N": 16, "BLOCK_A": 128, "num_warps": 4}
-TANH_TILES = {"BLOCK_N": 32, "BLOCK_A": 16, "num_warps": 1}
+QUERY_TILES = {"BLOCK_N": 16, "BLOCK_A": 128, "num_warps": 4} | _registers(128)
+TANH_TILES = {"BLOCK_N": 32, "BLOCK_A": 16, "num_warps": 1} | _registers(255)

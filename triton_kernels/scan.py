@@ -11,7 +11,8 @@ import triton.language as tl
 
 from gridlstm.triton_kernels.common import dot, load_float, sigmoid, tanh
 
-_RUNTIME_SIZES = ["B", "T", "first", "last"]
+# `depth` is the product's, H or G * H. Were it a constant, ptxas would unroll that loop, and spill.
+_RUNTIME_SIZES = ["B", "T", "depth", "first", "last"]
 
 
 @triton.jit
@@ -43,6 +44,7 @@ def scan_fwd_kernel(
     s_out: tl.tensor | None,
     B: tl.tensor,
     T: tl.tensor,
+    depth: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     H: tl.constexpr,
@@ -54,6 +56,7 @@ def scan_fwd_kernel(
 ) -> None:
     """Runs the steps from `first` up to, but not including, `last`."""
     TILES: tl.constexpr = (H + BLOCK_H - 1) // BLOCK_H
+    GATE: tl.constexpr = H * H
     sample = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     in_batch = sample < B
     length = tl.load(lengths + sample, mask=in_batch, other=0)[:, None]
@@ -65,8 +68,7 @@ def scan_fwd_kernel(
             unit = part * BLOCK_H + tl.arange(0, BLOCK_H)
             i = tl.zeros((BLOCK_M, BLOCK_H), tl.float32)
             f, g, o, fifth = i, i, i, i
-            GATE: tl.constexpr = H * H
-            for offset in range(0, H, BLOCK_K):
+            for offset in range(0, depth, BLOCK_K):
                 k = offset + tl.arange(0, BLOCK_K)
                 a_mask = in_batch[:, None] & (k < H)[None, :]
                 a = tl.load(h_in + row * H + k[None, :], mask=a_mask, other=0.0)
@@ -124,6 +126,7 @@ def scan_bwd_kernel(
     d_gates: tl.tensor,
     B: tl.tensor,
     T: tl.tensor,
+    depth: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     H: tl.constexpr,
@@ -146,7 +149,7 @@ def scan_bwd_kernel(
         for part in tl.range(tl.program_id(1), TILES, tl.num_programs(1), disable_licm=True):
             unit = part * BLOCK_H + tl.arange(0, BLOCK_H)
             dh = tl.zeros((BLOCK_M, BLOCK_H), tl.float32)
-            for offset in range(0, DEPTH, BLOCK_K):
+            for offset in range(0, depth, BLOCK_K):
                 k = offset + tl.arange(0, BLOCK_K)
                 a_mask = (t + 1 < length) & (k < DEPTH)[None, :]
                 a = tl.load(d_gates + (row + 1) * DEPTH + k[None, :], mask=a_mask, other=0.0)

@@ -1,6 +1,7 @@
-"""Compiles the Triton kernels for a GPU that need not be present, and prints a JSON report.
+"""Compiles the Triton kernels for a GPU that need not be present. In tests/:
 
-    python -m support.compile_triton ARCH MODE HIDDEN...
+    python -m support.compile_triton                                      the table of docs/gpu.md
+    python -m support.compile_triton ARCH MODE GRID_HIDDEN HIDDEN [bare]  a JSON report
 
 The real ops run on CPU tensors, and each launch is compiled with the specialization that Triton's
 own argument binder gives it. This needs a process of its own, without TRITON_INTERPRET.
@@ -13,6 +14,7 @@ import sys
 import tempfile
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -20,7 +22,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from gridlstm import _dispatch, _run, functional
 from gridlstm.triton_kernels import launch
-from support.compare import dtype_of
+from support.compare import MODES, dtype_of
 from support.problems import (
     EVERY_EXTRA,
     adaptive_problem,
@@ -51,16 +53,34 @@ class Recorder:
         return record
 
 
-def run_every_op(B, R, S, H, mode):
+def run_every_op(mode, grid_hidden, H):
+    """With every argument, at sizes that Triton would tell apart if it were left to."""
+    for B, R, S in ((1, 1, 1), (3, 2, 5), (2, 16, 1)):
+        problems = {
+            "grid_lstm": grid_problem(B, R, S, 8, grid_hidden, 4, extras=EVERY_EXTRA),
+            "attention_grid_lstm": attention_problem(B, B, R, S, grid_hidden),
+            "sentinel_lstm": lstm_problem(B, R, 8, H),
+            "adaptive_attention": adaptive_problem(B, R, S, H, H),
+        }
+        for name, problem in problems.items():
+            given = move(problem, dtype=dtype_of(mode), requires_grad=True)
+            joined(getattr(functional, name)(**given, backend="triton")).sum().backward()
+
+
+def run_bare(mode, grid_hidden, H):
+    """Takes the kernels' other branches: no optional argument, one gradient, or none."""
     problems = {
-        "grid_lstm": grid_problem(B, R, S, 8, H, 4, extras=EVERY_EXTRA),
-        "attention_grid_lstm": attention_problem(B, B, R, S, H),
-        "sentinel_lstm": lstm_problem(B, R, 8, H),
-        "adaptive_attention": adaptive_problem(B, R, S, H, H),
+        "grid_lstm": grid_problem(2, 2, 2, 8, grid_hidden, 1, extras=()),
+        "sentinel_lstm": lstm_problem(2, 2, 8, H, extras=()),
+        "lstm": lstm_problem(2, 2, 8, H, gates=4, extras=()),
+        "adaptive_attention": adaptive_problem(2, 2, 2, H, H, sentinel=False, masked=False),
     }
     for name, problem in problems.items():
-        given = move(problem, dtype=dtype_of(mode), requires_grad=True)
-        joined(getattr(functional, name)(**given, backend="triton")).sum().backward()
+        given = move(problem, dtype=dtype_of(mode), requires_grad=name != "grid_lstm")
+        with torch.no_grad():
+            getattr(functional, name)(**given, backend="triton")
+        if name != "grid_lstm":
+            getattr(functional, name)(**given, backend="triton")[0].sum().backward()
 
 
 def describe(compiled):
@@ -80,8 +100,9 @@ def describe(compiled):
     }
 
 
-def main(arch, mode, *hidden_sizes):
-    target = GPUTarget("cuda", int(arch), 32)
+def report(arch, mode, grid_hidden, hidden, run=run_every_op):
+    """What each distinct kernel uses, of those that `run` launches."""
+    target = GPUTarget("cuda", arch, 32)
     names = [name for name in vars(launch) if name.endswith("_kernel")]
     recorders = {name: Recorder(getattr(launch, name), make_backend(target)) for name in names}
     with (
@@ -89,17 +110,30 @@ def main(arch, mode, *hidden_sizes):
         mock.patch.object(_dispatch, "why_unusable", return_value=None),
         mock.patch.object(_run, "allows_tf32", return_value=mode == "tf32"),
     ):
-        for H in map(int, hidden_sizes):
-            for B, R, S in ((1, 1, 1), (3, 2, 5), (2, 16, 1)):
-                run_every_op(B, R, S, H, mode)
-    report = [
+        run(mode, grid_hidden, hidden)
+    return [
         {"kernel": name, "gates": tiles.get("G")}
         | describe(triton.compile(source, target=target, options=options.__dict__))
         for name, recorder in recorders.items()
         for source, options, tiles in recorder.variants.values()
     ]
-    print(json.dumps(report))
+
+
+def print_table():
+    found = [[report(arch, mode, 256, 512) for arch in (80, 90)] for mode in MODES]
+    for at, kernel in enumerate(found[0][0]):
+        by_mode = [[kernels[at] for kernels in by_arch] for by_arch in found]
+        every = [one for pair in by_mode for one in pair]
+        gates = f", {kernel['gates']} gates" if kernel["gates"] else ""
+        cells = [" / ".join(str(one["registers"]) for one in pair) for pair in by_mode]
+        cells += (str(max(one[key] for one in every)) for key in ("shared_bytes", "stack_bytes"))
+        print("|", " | ".join([f"`{kernel['kernel']}`{gates}", *cells]), "|")
+
+
+def print_report(arch, mode, grid_hidden, hidden, arguments="every"):
+    run = {"every": run_every_op, "bare": run_bare}[arguments]
+    print(json.dumps(report(int(arch), mode, int(grid_hidden), int(hidden), run)))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print_report(*sys.argv[1:]) if sys.argv[1:] else print_table()
