@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gridlstm._tracing import holds_values
+
 
 def _exact(lead: Tensor) -> torch.dtype:
     """The dtype of gates, cell states and scores."""
@@ -116,8 +118,9 @@ def grid_lstm(
     h_edges, c_edges = _Edges(row_h, col_h), _Edges(row_c.to(exact), col_c.to(exact))
     weight = weight_hh.flatten(1, 2).transpose(1, 2)
 
-    # In place saves two copies, but vmap cannot write a batched value into a plain one.
-    in_place = not torch._C._are_functorch_transforms_active()
+    # In place saves two copies. But vmap cannot write a batched value into a plain one, and
+    # FlopCounterMode overlooks baddbmm_.
+    in_place = holds_values(projected) and not torch._C._len_torch_dispatch_stack()
     product = Tensor.baddbmm_ if in_place else Tensor.baddbmm
     add = Tensor.add_ if in_place else Tensor.add
 

@@ -36,7 +36,9 @@ class _VisionLayer(_GridModule):
     ) -> None:
         corners = as_corners("directions", directions)
         H = _LANES * math.ceil(out_channels / (4 * _LANES)) if hidden_size is None else hidden_size
-        super().__init__(in_channels, H, 4, (len(corners),), True, recompute, backend, device, dtype)
+        super().__init__(
+            in_channels, H, 4, (len(corners),), True, recompute, backend, device, dtype
+        )
         self.corners, self.in_channels, self.out_channels = corners, in_channels, out_channels
         self.weight_out = nn.Parameter(self.weight_ih.new_empty(out_channels, 4 * H))
         self.bias_out: nn.Parameter | None

@@ -4,7 +4,6 @@ import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import Dim
 
 import gridlstm
@@ -33,14 +32,13 @@ COMPILERS = [
 @pytest.mark.parametrize(("host", "compiler"), COMPILERS)
 def test_one_compiled_graph_serves_every_size(host, compiler):
     torch.compiler.reset()
-    model, counter = host(), CompileCounterWithBackend(compiler)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    for B, n in ((3, 7), (10, 4)):
+    model = host()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
+    for B, n, stance in ((3, 7, "default"), (10, 4, "fail_on_recompile")):
         inputs = model.inputs(B, n)
         expected = reference_results(model, inputs)
-        with CPU.active():
+        with CPU.active(), torch.compiler.set_stance(stance):
             assert_same(results(model, inputs, compiled), expected)
-    assert counter.frame_count == 1
 
 
 @every_module
@@ -57,7 +55,10 @@ def test_an_exported_program_runs_other_sizes_and_trains(host):
         assert_same(results(program, inputs), expected)
 
 
-@every_module
+# Exporting the unrolled reference is slow, and two modules stand for the rest in a quick run.
+@pytest.mark.parametrize(
+    "host", [pytest.param(h, marks=() if h in (Block, Cell) else pytest.mark.full) for h in HOSTS]
+)
 def test_onnx_runs_other_batches(host, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     model, path = host().eval(), tmp_path / "model.onnx"

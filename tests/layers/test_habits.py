@@ -165,7 +165,9 @@ def test_data_loader_workers(start):
     try:
         with CPU.active():
             assert list(outputs)
-        loader = DataLoader(outputs, None, num_workers=1, multiprocessing_context=start, timeout=300)
+        loader = DataLoader(
+            outputs, None, num_workers=1, multiprocessing_context=start, timeout=300
+        )
         found = list(loader)
     finally:
         torch.set_num_threads(threads)
@@ -205,7 +207,9 @@ def test_a_batch_of_backward_passes(model, inputs):
 @every_module
 def test_flops_are_those_of_the_reference(host, inputs):
     def flops(backend, function):
-        with gridlstm.use_backend(backend), FlopCounterMode(display=False) as counter:
+        with_vectors = {torch.ops.aten.mv: lambda matrix, vector, out_shape: 2 * matrix.numel()}
+        counter = FlopCounterMode(display=False, custom_mapping=with_vectors)
+        with gridlstm.use_backend(backend), counter:
             function(*inputs)
         return counter.get_total_flops()
 
