@@ -3,12 +3,15 @@
 import dataclasses
 import difflib
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.files import parse_json, read_text
+from gridlstm.captioning.progress import note
+from gridlstm.captioning.readers.listing import plain_text
+from gridlstm.captioning.readers.text import looks_like_json, parse_json, read_text
 from gridlstm.models import PRESETS, Recipe
 
 if sys.version_info >= (3, 11):
@@ -29,13 +32,18 @@ def find_preset(name: str) -> Recipe:
 
 def read_config(path: Path) -> dict[str, Any]:
     """A TOML or JSON file of fields, bare or in their sections."""
-    text = read_text(path)
-    if text.lstrip().startswith("{"):
-        return flatten(parse_json(text, path))
+    text = plain_text(read_text(path))
     try:
-        return flatten(tomllib.loads(text))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is neither TOML nor JSON: {error}") from error
+        sections = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        if not looks_like_json(text):
+            raise UserError(f"{path} is neither TOML nor JSON: {error}") from error
+        sections = parse_json(text, path)
+    if not isinstance(sections, dict):
+        raise UserError(f"{path} must hold an object of settings, and not a list")
+    if not sections:
+        note(f"{path} has no settings")
+    return flatten(sections)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -64,7 +72,9 @@ def flatten(sections: Mapping[str, Any]) -> dict[str, Any]:
 def _convert(key: str, value: Any, kind: type) -> Any:
     try:
         if isinstance(value, str):
-            return _TRUTH[value.lower()] if kind is bool else kind(value)
+            # Every setting that is text chooses among words in lower case.
+            word = unicodedata.normalize("NFKC", value).strip().lower()
+            return _TRUTH[word] if kind is bool else kind(word)
         if type(value) is kind or ({type(value), kind} == {int, float} and kind(value) == value):
             return kind(value)
     except (KeyError, ValueError, OverflowError):

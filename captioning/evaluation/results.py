@@ -1,7 +1,6 @@
 """COCO results files: reading them, writing them, and pairing them with references."""
 
 import json
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.evaluation.names import NameIndex, coco_id, some
 from gridlstm.captioning.files import write_by_rename
 from gridlstm.captioning.progress import note
-from gridlstm.captioning.readers.listing import MOST_CAPTION_CHARACTERS
+from gridlstm.captioning.readers.listing import MOST_CAPTION_CHARACTERS, plain_text
 from gridlstm.captioning.readers.records import lookup, whole_id
 from gridlstm.captioning.readers.text import looks_like_json, parse_json_values, read_text
 
@@ -39,7 +38,7 @@ def _result(record: Any, where: str) -> Result:
             f"{where} has a caption of {len(caption):,} characters, and the limit is "
             f"{MOST_CAPTION_CHARACTERS:,}"
         )
-    return Result(key, unicodedata.normalize("NFC", caption))  # as the references are
+    return Result(key, plain_text(caption))  # as the references are
 
 
 def read_results(path: Path) -> list[Result]:

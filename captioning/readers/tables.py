@@ -37,6 +37,7 @@ def read_table(text: str, path: Path, options: ReadOptions) -> Listing:
     listing = Listing(
         f"a {SEPARATORS.get(separator, repr(separator))}-separated table; {columns.describe(names)}"
     )
+    bare = []
     for row in rows:
         where = f"{path}, line {row.line}"
         cells = row.cells + [""] * (width - len(row.cells))
@@ -49,13 +50,17 @@ def read_table(text: str, path: Path, options: ReadOptions) -> Listing:
                 f"{separator.join(row.pieces)[:60]!r}"
             )
         captions = [text for at in columns.captions for text in _captions(cells[at])]
+        if not (captions := captions or _misplaced_caption(cells, columns)):
+            bare.append(row.line)
         listing.add(
             where,
             _CAPTION_NUMBER.sub("", file),
-            captions or _misplaced_caption(cells, columns),
+            captions,
             None if columns.split is None else cells[columns.split],
             None if columns.id is None else whole_id(cells[columns.id]),
         )
+    if bare:
+        note(f"{path}: {len(bare):,} of the rows have no caption, such as line {bare[0]}")
     return listing
 
 

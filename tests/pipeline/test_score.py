@@ -134,6 +134,10 @@ def test_results_as_other_tools_save_them(saved, content, encoding):
     assert read_results(saved(content, encoding=encoding)) == list(TEXTS.items())
 
 
+def test_results_lose_no_break_spaces_as_references_do(saved):
+    assert read_results(saved([{"image_id": 1, "caption": "a\xa0dog"}])) == [(1, "a dog")]
+
+
 def test_instances_are_fractions_without_crowds(saved):
     dog = {"dog": [(0.1, 0.1, 0.6, 0.5)]}
     assert read_instances(saved(INSTANCES)) == list(zip(FILES.values(), [dog, {}, {}], strict=True))
@@ -166,6 +170,7 @@ def test_a_fuzz_gives_only_results_or_clear_errors(tmp_path, document):
     images = [CaptionedImage(FILES[key], [text], id=key) for key, text in TEXTS.items()]
     rng, path, read, tries = random.Random(0), tmp_path / "file.json", 0, 1500
     for _ in range(tries):
+        path.unlink(missing_ok=True)  # overwriting would wait for the disk
         path.write_bytes(damaged(document, rng))
         with contextlib.suppress(UserError):
             if document is RESULTS:
