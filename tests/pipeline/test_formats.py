@@ -11,6 +11,7 @@ import torch
 from gridlstm import AttentionGridLSTM, BiGridLSTM
 from gridlstm.captioning import Captioner, data, run
 from support.accuracy import assert_close
+from support.training import history
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -36,18 +37,30 @@ def test_version_1_gives_the_captions_that_it_gave():
     ]
 
 
-def test_version_1_resumes(cli, stored):
-    result = cli(
-        "train",
-        "--data",
-        stored / "data-v1",
-        "--out",
-        stored / "run-v1",
-        "--resume",
-        "--epochs",
-        31,
+def test_version_2_gives_the_captions_that_it_gave(tmp_path):
+    """Its model has a word detector, and reads regions."""
+    expected = json.loads((FIXTURES / "run-v2-captions.json").read_text())
+    expected = [(text, pytest.approx(log_p, abs=1e-3)) for text, log_p in expected]
+    upper_half = {"phrase": "the upper half", "x": 0, "y": 0, "width": 96, "height": 48}
+    (regions := tmp_path / "regions").write_text(
+        json.dumps([{"id": "scene", "regions": [upper_half]}])
     )
+    prepared = data.Data(FIXTURES / "data-v2")
+    captioner = Captioner.load(FIXTURES / "run-v2", regions=regions)
+    stored_regions = [prepared.regions(row) for row in range(6)]
+    assert captioner.decode(prepared.features(range(6)), regions=stored_regions) == expected
+    assert list(captioner.describe([FIXTURES / "scene.png"])) == expected[:1]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_resumes(cli, stored, version):
+    folder, prepared = stored / f"run-v{version}", stored / f"data-v{version}"
+    before = history(folder)
+    result = cli("train", "--data", prepared, "--out", folder, "--resume", "--epochs", 31)
     assert "of 31" in result.out
+    *kept, added = history(folder)
+    assert [epoch["loss"] for epoch in kept] == [epoch["loss"] for epoch in before]
+    assert added["loss"] == pytest.approx(before[-1]["loss"], rel=0.05)
 
 
 def test_version_1_state_dicts_give_the_outputs_that_they_gave():
@@ -61,11 +74,19 @@ def test_version_1_state_dicts_give_the_outputs_that_they_gave():
     )
 
 
+def evaluate(cli, stored, file):
+    """Reads the run and the data of that file's version."""
+    version = file.partition("/")[0].partition("-")[2]
+    return cli("evaluate", stored / f"run-{version}", "--data", stored / f"data-{version}")
+
+
 @pytest.mark.parametrize(
     "file",
     [
         *(f"data-v1/{name}" for name in ("data.json", "images.jsonl", "features.f16")),
         *(f"run-v1/{name}" for name in ("run.json", "vocabulary.json", "model.safetensors")),
+        "data-v2/regions.jsonl",
+        "run-v2/model.safetensors",
     ],
 )
 @pytest.mark.parametrize("harm", ["cut", "emptied", "removed"])
@@ -74,12 +95,22 @@ def test_a_damaged_file_is_named(cli, stored, file, harm):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2] if harm == "cut" else b"{}")
     if harm == "removed":
         path.unlink()
-    cli("evaluate", stored / "run-v1", "--data", stored / "data-v1").assert_refused(path.name)
+    evaluate(cli, stored, file).assert_refused(path.name)
 
 
-@pytest.mark.parametrize("file", ["data-v1/data.json", "run-v1/run.json"])
+@pytest.mark.parametrize("name", [run.BEST, run.LAST])
+def test_a_flipped_bit_in_a_checkpoint_is_found(cli, stored, name):
+    path = stored / "run-v2" / name
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+    reading = ("evaluate",) if name == run.BEST else ("train", "--resume", "--out")
+    cli(*reading, path.parent, "--data", stored / "data-v2").assert_refused(name, "checksum")
+
+
+@pytest.mark.parametrize("file", ["data-v2/data.json", "run-v2/run.json"])
 def test_a_newer_version_asks_for_an_upgrade(cli, stored, file):
     (stored / file).write_text(
         json.dumps(json.loads((stored / file).read_text()) | {"version": 99})
     )
-    cli("evaluate", stored / "run-v1", "--data", stored / "data-v1").assert_refused("99", "Upgrade")
+    evaluate(cli, stored, file).assert_refused("99", "Upgrade")
