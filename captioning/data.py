@@ -1,4 +1,4 @@
-"""The DATA folder: captions, splits and cached features. docs/data.md has its layout."""
+"""The DATA folder: captions, splits and cached features. docs/formats.md has its layout."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""The RUN folder: all that captioning needs. docs/training.md has its layout."""
+"""The RUN folder: all that captioning needs. docs/formats.md has its layout."""
 
 import contextlib
 import dataclasses

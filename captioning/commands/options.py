@@ -13,7 +13,6 @@ Backend = Annotated[str, Option(help="auto, or one that `gridlstm doctor` lists.
 Beam = Annotated[int | None, Option(min=1, help="Beam width; the run's by default.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N; the GPU if there is one.")]
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder from `gridlstm train`.")]
-CAPTIONS_HELP = "COCO captions or a Flickr token file."
 
 
 def print_json(value: object) -> None:

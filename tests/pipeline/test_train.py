@@ -16,7 +16,7 @@ from gridlstm.captioning import UserError, optimization, settings
 from gridlstm.captioning.run import BEST, LAST, Run
 from gridlstm.captioning.trainer import Trainer, resumed_run
 from gridlstm.models import PRESETS, Recipe
-from gridlstm.models.config import TrainingConfig
+from gridlstm.models.config import TextConfig, TrainingConfig
 from support.backends import CPU
 from support.training import generated_data, history, same, tiny_trainer, weights
 
@@ -172,7 +172,8 @@ def test_every_field_can_be_set_from_text(preset):
 def test_a_config_file_in_toml_or_json(tmp_path):
     toml = "beam = 7\n[model]\nouter_tanh = false\ndropout = 0\n"
     same_json = json.dumps({"beam": 7, "model": {"outer_tanh": False, "dropout": 0}})
-    for text in (toml, same_json):
+    pasted = toml.replace(" ", "\xa0")
+    for text in (toml, pasted, same_json, f"// the wide beam\n{same_json}"):
         (tmp_path / "config").write_text(text)
         recipe = settings.override(Recipe(), settings.read_config(tmp_path / "config"))
         assert (recipe.decoding.beam, recipe.model.outer_tanh, recipe.model.dropout) == (
@@ -182,6 +183,26 @@ def test_a_config_file_in_toml_or_json(tmp_path):
         )
     with pytest.raises(UserError, match="beam must be a whole number"):
         settings.override(Recipe(), {"beam": True})
+
+
+def test_a_choice_may_be_typed_in_any_case():
+    assert settings.override(Recipe(), {"optimizer": " Adam "}).training.optimizer == "adam"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('[{"beam": 7}]', "not a list"), ('{"beam": 7,}', "comma"), ("beam: 7", "neither TOML")],
+)
+def test_a_bad_config_file_gets_a_message(tmp_path, text, cause):
+    (tmp_path / "config").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        settings.read_config(tmp_path / "config")
+
+
+def test_an_empty_config_file_is_reported(tmp_path, capsys):
+    (tmp_path / "config").touch()
+    assert settings.read_config(tmp_path / "config") == {}
+    assert "has no settings" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -202,7 +223,8 @@ def test_the_schedule_over_twenty_epochs(fields, rates):
 
 def test_the_manual_has_every_setting():
     manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text("utf-8")
-    assert not [f.name for f in dataclasses.fields(TrainingConfig) if f"`{f.name}`" not in manual]
+    fields = (*dataclasses.fields(TextConfig), *dataclasses.fields(TrainingConfig))
+    assert not [field.name for field in fields if f"`{field.name}`" not in manual]
 
 
 def test_train_py_is_the_train_command(train, tmp_path):
