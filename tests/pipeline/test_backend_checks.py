@@ -1,5 +1,8 @@
 """`doctor` and `train` check the backends in child processes, and survive whatever those do."""
 
+import dataclasses
+import functools
+import json
 import re
 import shutil
 import time
@@ -14,57 +17,86 @@ from gridlstm.captioning.run import Run
 from support.backends import require
 
 CPU, SMALL = torch.device("cpu"), Workload(2, 3, 2, 3, 5, 6, 2)
-# Each runs in the child, after every forward sweep of the cpu backend.
+# Each runs after every forward sweep of the cpu backend.
+CRASH, WRONG = "os.kill(os.getpid(), 9)", "sweep.front.mul_(1.001)"
 FAULTS = {
-    "raises": ("raise RuntimeError('no kernel image')", "raised RuntimeError: no kernel image"),
-    "crashes": ("os.kill(os.getpid(), 9)", "crashed with signal 9"),
-    "exits": ("os._exit(0)", "crashed with status 0"),
-    "wrong": ("sweep.front.mul_(1.001)", "attention_grid_lstm, the output is wrong"),
-    "nan": ("sweep.c_in.fill_(float('nan'))", "the gradient of x is wrong"),
-    "unsteady": ("sweep.front.mul_(1 + torch.randn_like(sweep.front) / 1e6)", "from run to run"),
+    "wrong": ("sweep", WRONG, "attention_grid_lstm, the output is wrong"),
+    "nan": ("sweep", "sweep.c_in.fill_(float('nan'))", "the gradient of x is wrong"),
+    "unsteady": ("sweep", "sweep.front.mul_(1 + torch.randn_like(sweep.front) / 1e6)", "to run"),
+    "sentinel": ("scan", "sweep.s.mul_(1.001)", "in sentinel_lstm, output 2 is wrong"),
+    "alpha": ("attention", "sweep.alpha.mul_(1.001)", "in adaptive_attention, output 2 is wrong"),
+    "raises": ("sweep", "raise RuntimeError('no image')", "raised RuntimeError: no image"),
 }
 
 
-@pytest.fixture
-def sabotage(monkeypatch):
-    require("cpu")
-
-    def plant(statement, kind="sweep"):
-        planted = f"""
-import os, subprocess, time, torch
+def planted(statement, kind="sweep"):
+    return f"""
+import os, torch
 from gridlstm._cpu_kernels import CpuKernels
 def forward(self, sweep, intact=CpuKernels.forward):
     intact(self, sweep)
     if sweep.kind == {kind!r}:
         {statement}
 CpuKernels.forward = forward
-answer(**request)"""
-        monkeypatch.setattr(_probe, "_CHILD", _probe._CHILD.replace("answer(**request)", planted))
+"""
+
+
+@pytest.fixture
+def sabotage(monkeypatch):
+    """Plants a fault in the child."""
+    require("cpu")
+
+    def plant(statement):
+        call = "answer(**request)"
+        monkeypatch.setattr(
+            _probe, "_CHILD", _probe._CHILD.replace(call, planted(statement) + call)
+        )
 
     return plant
 
 
-@pytest.mark.parametrize(("statement", "reason"), FAULTS.values(), ids=FAULTS)
-def test_a_faulty_backend_fails_its_check(sabotage, statement, reason):
-    sabotage(statement)
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Does the child's work here, since starting one takes seconds, and undoes what it changes."""
+    require("cpu")
+
+    def run(command, seconds):
+        request = json.loads(command[-1])
+        del request["path"]
+        _probe.answer(**request)
+        return 0, ""
+
+    monkeypatch.setattr(_probe, "run_with_limit", run)
+    monkeypatch.setattr(_cpu_kernels.CpuKernels, "forward", _cpu_kernels.CpuKernels.forward)
+    precision = torch.backends.cuda.matmul.fp32_precision
+    yield
+    torch.backends.cuda.matmul.fp32_precision = precision
+
+
+@pytest.mark.usefixtures("in_this_process")
+@pytest.mark.parametrize(("kind", "statement", "reason"), FAULTS.values(), ids=FAULTS)
+def test_a_faulty_backend_fails_its_check(kind, statement, reason):
+    exec(planted(statement, kind), {})
     finding = _probe.probe("cpu", CPU, SMALL)
     assert (finding.usable, finding.passed, finding.seconds) == (True, False, {})
     assert reason in finding.reason
 
 
-@pytest.mark.parametrize(
-    ("kind", "buffer", "op"),
-    [("scan", "s", "sentinel_lstm"), ("attention", "alpha", "adaptive_attention")],
-)
-def test_the_sentinels_ops_are_checked_too(sabotage, kind, buffer, op):
-    sabotage(f"sweep.{buffer}.mul_(1.001)", kind)
-    assert f"in {op}, output 2 is wrong" in _probe.probe("cpu", CPU, SMALL).reason
+def test_a_child_that_exits_without_an_answer_has_crashed(monkeypatch):
+    monkeypatch.setattr(_probe, "_CHILD", "")
+    assert _probe.probe("cpu", CPU, SMALL) == Finding(True, False, "it crashed with status 0")
 
 
-def test_a_backend_that_hangs_is_stopped(sabotage, monkeypatch):
-    sabotage("time.sleep(600)")
-    monkeypatch.setattr(_probe, "TIME_LIMIT", 6)
-    assert _probe.probe("cpu", CPU, SMALL) == Finding(True, False, "it did not finish in 6 s")
+def test_a_backend_that_hangs_is_stopped(monkeypatch):
+    monkeypatch.setattr(_probe, "_CHILD", "import time; time.sleep(600)")
+    monkeypatch.setattr(_probe, "TIME_LIMIT", 1)
+    assert _probe.probe("cpu", CPU, SMALL) == Finding(True, False, "it did not finish in 1 s")
+
+
+def test_a_child_checks_and_times_a_backend():
+    require("cpu")
+    finding = _probe.probe("cpu", CPU, SMALL)
+    assert (finding.passed, list(finding.seconds)) == (True, list(SMALL.ops))
 
 
 def test_what_a_stopped_child_started_is_stopped_too(tmp_path):
@@ -74,8 +106,13 @@ def test_what_a_stopped_child_started_is_stopped_too(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_doctor_checks_and_times_each_usable_backend(cli):
+@pytest.mark.parametrize("size", ["small", pytest.param("real", marks=pytest.mark.full)])
+def test_doctor_checks_and_times_each_usable_backend(cli, monkeypatch, request, size):
     require("cpu")
+    if size == "small":
+        request.getfixturevalue("in_this_process")
+        monkeypatch.setattr(doctor, "BACKENDS", ("reference", "cpu", "cuda"))
+        monkeypatch.setattr(doctor, "Workload", functools.partial(dataclasses.replace, SMALL))
     report = cli("doctor", "--json", "--device", "cpu").json()
     assert report["auto"] == "cpu"
     assert report["backends"]["cpu"]["instruction_set"] == _cpu_kernels.instruction_sets()[0]
@@ -87,10 +124,12 @@ def test_doctor_checks_and_times_each_usable_backend(cli):
 
 def test_doctor_reports_a_crash_and_goes_on(cli, sabotage, monkeypatch):
     monkeypatch.setattr(doctor, "BACKENDS", ("cpu", "cuda"))
-    sabotage(FAULTS["crashes"][0])
+    sabotage(CRASH)
     result = cli("doctor", "--device", "cpu")
     assert result.status == 1
-    assert re.search(r"^cpu +FAILED: it crashed.*\ncuda +not usable", result.out, re.M)
+    assert re.search(
+        r"^cpu +FAILED: it crashed with signal 9.*\ncuda +not usable", result.out, re.M
+    )
 
 
 @pytest.fixture
@@ -100,9 +139,9 @@ def checked(monkeypatch):
     monkeypatch.setattr(backend_choice, "CHECKED_DEVICES", ("cpu",))
 
 
-@pytest.mark.usefixtures("checked")
-def test_train_passes_over_a_wrong_backend_and_keeps_its_choice(cli, train, tmp_path, sabotage):
-    sabotage(FAULTS["wrong"][0])
+@pytest.mark.usefixtures("checked", "in_this_process")
+def test_train_passes_over_a_wrong_backend_and_keeps_its_choice(cli, train, tmp_path):
+    exec(planted(WRONG), {})
     first = cli(*train, "--out", tmp_path, "--epochs", 1)
     assert "cpu: FAILED" in first.err
     assert "with the reference backend" in first.err

@@ -3,17 +3,30 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+import typer
 
 from gridlstm.captioning import demo, progress
+from gridlstm.captioning.cli import app
 from gridlstm.captioning.scenes import Scene, all_scenes
 from support.backends import require
 
 
-def test_the_demo_learns_the_layout(tmp_path, capsys):
+def run_once(contenders, device):
+    for work in contenders.values():
+        work()
+    return dict.fromkeys(contenders, 1.0)
+
+
+@pytest.mark.parametrize("short", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_the_demo_learns_the_layout(tmp_path, capsys, monkeypatch, short):
     require("cpu")
+    if short:
+        monkeypatch.setitem(demo.SETTINGS, "epochs", 5)
+        monkeypatch.setattr(demo, "median_seconds", run_once)
     demo.run_demo(tmp_path, torch.device("cpu"), sizes=(1500, 20, 100))
     printed = capsys.readouterr()
     assert "with the cpu backend" in printed.err
@@ -53,9 +66,21 @@ def test_a_terminal_gets_a_bar_on_stderr(monkeypatch, capsys):
     assert all(text in printed.err for text in ("[red]", "3/4", "loss 2"))
 
 
-@pytest.mark.parametrize(("arguments", "status"), [((), 0), (("fly",), 2)])
-def test_python_dash_m(arguments, status, tmp_path):
-    command = [sys.executable, "-m", "gridlstm.captioning", *arguments]
+def test_no_command_shows_the_help(cli):
+    result = cli()
+    assert result.status == 0
+    assert "prepare" in result.out
+
+
+def test_python_dash_m(tmp_path):
+    command = [sys.executable, "-m", "gridlstm.captioning", "fly"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert done.returncode == status
-    assert done.stderr.count("\n") == 1 if status else "prepare" in done.stdout
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+def test_the_manual_has_every_command_and_flag():
+    manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text("utf-8")
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"\ngridlstm {name} " in manual
+        flags = {flag for option in command.params for flag in option.opts if flag[0] == "-"}
+        assert flags <= set(re.findall(r"--[\w-]+", manual))
