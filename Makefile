@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint format bench gpu-check clean
+.PHONY: install demo test test-full lint format bench gpu-check clean
 
 install: $(INSTALLED)
 
@@ -18,23 +18,29 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
+# One at a time: some of the slow tests share a build, and one takes 14 GB.
+test-full: test
+	$(BIN)/python -m pytest -q -m full
+
 # mypy does not follow package-dir, so it reads a copy laid out as the wheel is.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/staged
 	mkdir -p build/staged
-	cp -Rp gridlstm setup.py train.py csrc/build.py build/staged/
+	cp -Rp gridlstm setup.py train.py csrc/build.py examples/*.py build/staged/
 	cp -Rp triton_kernels models captioning build/staged/gridlstm/
 	cd build/staged && ../../$(BIN)/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache .
+	cd build/staged && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
 bench: $(INSTALLED)
-	$(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr,min --benchmark-sort=name
+	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --benchmark-json=build/bench.json
+	$(BIN)/python benchmarks/report.py build/bench.json
 
 # Needs no network: it uses .venv if there is one, and otherwise $(PYTHON), which must have
 # torch, pytest and hypothesis. PARTS picks some of the parts, and OUT the folder of the report.

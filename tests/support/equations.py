@@ -34,7 +34,7 @@ def grid_lstm(
         cols = [zero if col_state is None else col_state[:, s, d] for s in range(S)]
         cells = {}
         for r, s in _visit(R, S, corner):
-            live = torch.ones(B, 1, dtype=torch.bool) if mask is None else mask[:, r, s, None]
+            live = x.new_ones(B, 1, dtype=torch.bool) if mask is None else mask[:, r, s, None]
             new = []
             for axis, before in enumerate((rows[r], cols[s])):
                 W, U = weight_ih[axis], weight_hh[d, axis]

@@ -1,35 +1,23 @@
 """The build, when a compiler is missing or fails, and for a list of GPUs."""
 
 import json
-import os
-import shutil
-import subprocess
 import sys
-from pathlib import Path
+import sysconfig
+from unittest import mock
 
 import pytest
 
+from support.checkout import attempt, copy_sources
 from support.emulation import build as compilers
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
 def build(tmp_path):
     """Builds in a copy of the tree, which holds an extension from an earlier build."""
-    for name in ("csrc", "gridlstm", "models", "captioning", "triton_kernels"):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, tmp_path)
-
-    def run(**variables):
-        environment = os.environ | {"GRIDLSTM_REQUIRE": "", "CUDA_HOME": str(tmp_path)} | variables
-        command = [sys.executable, "setup.py", "build_ext", "--inplace"]
-        return subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-
-    return run
+    sources = copy_sources(tmp_path)
+    (sources / "gridlstm" / f"_cpu{sysconfig.get_config_var('EXT_SUFFIX')}").touch()
+    command = (sys.executable, "setup.py", "build_ext", "--inplace")
+    return lambda **variables: attempt(sources, *command, CUDA_HOME=tmp_path, **variables)
 
 
 @pytest.mark.parametrize(
@@ -66,3 +54,16 @@ def test_a_list_of_gpus_becomes_nvccs_flags(listed, targets):
 def test_a_useless_list_of_gpus(listed):
     with pytest.raises(compilers.BuildError, match="TORCH_CUDA_ARCH_LIST"):
         compilers.gpu_flags(listed)
+
+
+def test_another_system_gets_no_flag_of_linux_or_x86(tmp_path):
+    with (
+        mock.patch.object(compilers, "run_ninja") as ninja,
+        mock.patch("platform.machine", return_value="arm64"),
+        mock.patch.object(compilers, "sys", platform="darwin"),
+    ):
+        compilers.build_cpu(tmp_path)
+    steps = ninja.call_args.args[0]
+    assert [step.output for step in steps] == ["module.o", "portable.o", "cpu.so"]
+    assert not [word for step in steps for word in step.command if word.startswith("-mavx")]
+    assert "dynamic_lookup" in steps[-1].command

@@ -1,0 +1,108 @@
+"""The wheel, the sdist and a git URL, each installed and used outside the checkout."""
+
+import importlib.metadata
+import json
+import re
+import shutil
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support.backends import is_required
+from support.checkout import ROOT, copy_sources, output_of
+
+OLDEST_TORCH = re.search(r"torch>=([\d.]+)", " ".join(importlib.metadata.requires("gridlstm")))[1]
+
+
+class Environment:
+    """A new one. With `borrow`, it sees this environment's packages, all but gridlstm."""
+
+    def __init__(self, folder, borrow=True):
+        venv.create(folder / "venv", with_pip=True)
+        self.folder, self.programs = folder, folder / "venv" / "bin"
+        if borrow:
+            own = self.run("python", "-c", "import site; print(site.getsitepackages()[0])")
+            Path(own.strip(), "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    def run(self, program, *arguments, **variables):
+        return output_of(self.folder, self.programs / program, *arguments, **variables)
+
+    def install(self, source, **variables):
+        self.run("pip", "install", "--no-deps", "--ignore-installed", source, **variables)
+        where = self.run("python", "-c", "import gridlstm; print(gridlstm.__file__)")
+        assert Path(where.strip()).is_relative_to(self.folder)
+
+    def assert_demo_runs(self):
+        assert "captioned exactly right" in self.run("gridlstm", "demo")
+        return json.loads(self.run("gridlstm", "doctor", "--json"))["backends"]
+
+
+def test_the_wheel_holds_every_module_under_one_name(tmp_path):
+    """It is built from the sdist, with no compiler."""
+    sources = copy_sources(tmp_path)
+    command = (sys.executable, "-m", "build", "--no-isolation")
+    output_of(sources, *command, CXX="no-such-c++", CUDA_HOME=tmp_path)
+    (wheel,) = sources.glob("dist/*.whl")
+    names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    modules = {
+        f"gridlstm/{path.relative_to(ROOT).as_posix().removeprefix('gridlstm/')}"
+        for folder in ("gridlstm", "models", "captioning", "triton_kernels")
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    assert names == modules | {"gridlstm/py.typed", "gridlstm/_build.json"}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    sources = copy_sources(tmp_path_factory.mktemp("sources"))
+    output_of(sources, sys.executable, "-m", "build", GRIDLSTM_REQUIRE="cpu")
+    return {kind: next(sources.glob(f"dist/*.{kind}")) for kind in ("whl", "gz")}
+
+
+@pytest.mark.full
+def test_the_wheel(built, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(built["whl"])
+    assert environment.assert_demo_runs()["cpu"]["passed"]
+    if is_required("cuda"):  # it needs no driver to load
+        environment.run("python", "-c", "import gridlstm._cuda")
+
+
+@pytest.mark.full
+def test_the_sdist_without_nvcc(built, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(built["gz"], CUDA_HOME=tmp_path)
+    backends = environment.assert_demo_runs()
+    assert backends["cpu"]["passed"]
+    assert re.search("nvcc was not found.*Install", backends["cuda"]["reason"])
+
+
+@pytest.mark.full
+def test_a_git_url_without_a_compiler(tmp_path):
+    clone = copy_sources(tmp_path / "clone")
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Sources"]):
+        output_of(clone, "git", *command)
+    environment = Environment(tmp_path)
+    environment.install(f"git+{clone.as_uri()}", CXX="no-such-c++", CUDA_HOME=tmp_path)
+    reason = environment.assert_demo_runs()["cpu"]["reason"]
+    assert re.search(r"no C\+\+ compiler.*Install a C\+\+17 compiler", reason)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("torch", ["installed", OLDEST_TORCH])
+def test_one_wheel_passes_the_op_tests_under_either_torch(built, tmp_path, torch):
+    environment = Environment(tmp_path, borrow=torch == "installed")
+    if torch != "installed":
+        tools = ("numpy<2.4", "pytest", "hypothesis")  # Triton 3.6's interpreter needs that numpy
+        environment.run("pip", "install", "--no-compile", f"torch=={torch}.*", *tools)
+    environment.install(built["whl"])
+    for name in ("tests", "csrc"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    chosen = ("-m", "not (full or on_cuda or on_triton)", "-k", "not triton", "tests/ops")
+    assert " passed" in environment.run("pytest", "-q", *chosen, GRIDLSTM_REQUIRE="cpu")
