@@ -8,7 +8,7 @@ from gridlstm import resolve_backend
 from gridlstm._dispatch import BACKENDS, PREFERRED, requested_backend, why_unusable
 from gridlstm._precision import allows_tf32, precision_name
 from gridlstm._probe import probe
-from gridlstm._self_check import Workload
+from gridlstm._workloads import Workload
 from gridlstm.captioning.data import Data
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import note

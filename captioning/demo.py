@@ -1,13 +1,13 @@
 """The whole job in small, with nothing to download: draw, prepare, train, caption and time."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from gridlstm import BiGridLSTM, resolve_backend, use_backend
-from gridlstm._timing import median_seconds
+from gridlstm import resolve_backend
+from gridlstm._workloads import Workload
+from gridlstm.captioning import speed
 from gridlstm.captioning.backbone import PIXELS
 from gridlstm.captioning.captioner import Captioner
 from gridlstm.captioning.files import check_unused
@@ -55,26 +55,5 @@ def _print_speed(device: torch.device) -> None:
         print("No fused backend is in use, so there is none to time. See `gridlstm doctor`.")
         return
     note("Timing the layer")
-    layer = BiGridLSTM(256, 128, device=device)
-    inputs = [torch.randn(50, 7, 7, 256, device=device, requires_grad=True) for _ in range(2)]
-    d_out = torch.randn(50, 7, 7, 512, device=device)
-
-    def forward(backend: str) -> None:
-        with use_backend(backend), torch.no_grad():
-            layer(*inputs)
-
-    def with_backward(backend: str) -> None:
-        with use_backend(backend):
-            torch.autograd.grad(layer(*inputs), [*inputs, *layer.parameters()], d_out)
-
     print("BiGridLSTM at the paper's size (batch 50, 7x7, input 256, hidden 128):")
-    measures: dict[str, Callable[[str], None]] = {
-        "forward": forward,
-        "with backward": with_backward,
-    }
-    for title, work in measures.items():
-        took = median_seconds({n: functools.partial(work, n) for n in (fused, "reference")}, device)
-        print(
-            f"  {title:<14} {fused} {took[fused] * 1e3:6.1f} ms   reference "
-            f"{took['reference'] * 1e3:6.1f} ms   {took['reference'] / took[fused]:.1f}x"
-        )
+    print(speed.describe(speed.compare("grid_lstm", Workload(images=50), device, [fused])))

@@ -13,7 +13,8 @@ from gridlstm import _cpu_kernels
 from gridlstm._dispatch import BACKENDS, PREFERRED, requested_backend, why_unusable
 from gridlstm._precision import allows_tf32, precision_name
 from gridlstm._probe import probe
-from gridlstm._self_check import Finding, Workload
+from gridlstm._self_check import Finding
+from gridlstm._workloads import Workload
 from gridlstm.captioning.progress import progress_bar
 
 _PACKAGES = ("torch", "triton", "numpy", "timm", "pycocoevalcap")

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from gridlstm._self_check import Finding, Workload, examine
+from gridlstm._self_check import Finding, examine
+from gridlstm._workloads import Workload
 
 TIME_LIMIT = 180  # seconds, for each backend; Triton may have to compile its kernels first
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import typer
 
-from gridlstm.captioning import demo, progress
+from gridlstm.captioning import demo, progress, speed
 from gridlstm.captioning.cli import app
 from gridlstm.captioning.scenes import Scene, all_scenes
 from support.backends import require
@@ -26,7 +26,7 @@ def test_the_demo_learns_the_layout(tmp_path, capsys, monkeypatch, short):
     require("cpu")
     if short:
         monkeypatch.setitem(demo.SETTINGS, "epochs", 5)
-        monkeypatch.setattr(demo, "median_seconds", run_once)
+        monkeypatch.setattr(speed, "median_seconds", run_once)
     demo.run_demo(tmp_path, torch.device("cpu"), sizes=(1500, 20, 100))
     printed = capsys.readouterr()
     assert "with the cpu backend" in printed.err

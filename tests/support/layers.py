@@ -130,7 +130,7 @@ def loss(out):
 
 def results(model, inputs, call=None):
     """The output of `call`, which is the model by default, and every gradient."""
-    out = (call or model)(*inputs)
+    out = (model if call is None else call)(*inputs)
     leaves = dict(model.named_parameters()) | dict(zip(("x", "other"), inputs, strict=True))
     leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
     found = torch.autograd.grad(loss(out), list(leaves.values()))

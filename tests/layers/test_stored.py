@@ -1,0 +1,21 @@
+"""The state_dicts that earlier releases stored load whole, and give the outputs that they gave."""
+
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+
+from support.accuracy import assert_close
+from support.layers import Attention, Block, Cell, Image, Sentinel
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "sentinel-and-vision-v1.safetensors"
+
+
+@pytest.mark.parametrize("host", [Sentinel, Attention, Cell, Image, Block])
+def test_version_1(host):
+    stored, model = safetensors.torch.load_file(FIXTURE), host()
+    prefix = f"{host.__name__}/"
+    own = {key.removeprefix(prefix): value for key, value in stored.items() if prefix in key}
+    x, other, output = (own.pop(name) for name in ("x", "other", "output"))
+    model.load_state_dict(own)
+    assert_close(model(x, other), output)

@@ -1,0 +1,39 @@
+"""`gridlstm bench`."""
+
+import pytest
+
+from gridlstm import _dispatch
+from gridlstm._workloads import Workload
+from support.backends import require
+
+SMALL = ("--batch=2", "--rows=2", "--cols=3", "--input-size=5", "--hidden-size=4", "--device=cpu")
+
+
+@pytest.fixture(autouse=True)
+def _needs_the_kernels():
+    require("cpu")
+
+
+@pytest.mark.parametrize("op", Workload.ops)
+def test_both_measures_are_timed_on_both_sides(cli, op):
+    times = cli("bench", f"--op={op}", "--precision=bfloat16", *SMALL, "--json").json()
+    assert list(times) == ["forward", "with backward"]
+    assert all(list(took) == ["cpu", "reference"] for took in times.values())
+
+
+def test_a_wrong_backend_is_not_timed(cli, monkeypatch):
+    monkeypatch.setattr(_dispatch.KERNELS["cpu"], "matmul", lambda a, b, out: out.zero_())
+    cli("bench", *SMALL).assert_refused("on the cpu backend, the output is wrong")
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--op=conv", "--op must be one of grid_lstm"),
+        ("--precision=int8", "--precision must be one of float32"),
+        ("--directions=5", "--directions"),
+        (f"--batch={10**15}", "do not fit in the memory"),
+    ],
+)
+def test_a_bad_option(cli, option, message):
+    cli("bench", *SMALL, option).assert_refused(message)
