@@ -3,8 +3,8 @@
 //
 // The sentinel is treated as one more region, the last, whose key and value differ for each query.
 // The tanh stays in registers, and backward computes it again. Each warp works alone and reads
-// nothing that another writes in the same launch, so loads go through L1, where the warps of a block
-// share their image's keys and values.
+// nothing that another writes in the same launch, so loads go through L1, where the warps of a
+// block share their image's keys and values.
 #pragma once
 
 #include <cfloat>
@@ -48,8 +48,8 @@ struct Query {
         lane(thread_index() % kWarpLanes) {}
 
   // Loads from region n's row in a buffer of regions, or the sentinel's in a buffer of queries.
-  GRIDLSTM_DEVICE void load(Quad& to, const void* regions, const void* sentinels, Index width, int n,
-                            int unit) const {
+  GRIDLSTM_DEVICE void load(Quad& to, const void* regions, const void* sentinels, Index width,
+                            int n, int unit) const {
     const bool own = n == p.regions;
     Values{own ? sentinels : regions}.load(to, (own ? row : image * p.regions + n) * width + unit,
                                            n < count);
@@ -95,7 +95,8 @@ struct Query {
 };
 
 template <Precision P>
-GRIDLSTM_KERNEL(kAttentionWarps, 4) void attention_kernel(GRIDLSTM_ARGUMENT(AttentionOf<void>) p) {
+GRIDLSTM_KERNEL(kAttentionWarps, 4)
+void attention_kernel(GRIDLSTM_ARGUMENT(AttentionOf<void>) p) {
   using Values = Buffer<P, true>;
   const Query<P> q(p);
   if (q.image >= p.images) return;
@@ -121,12 +122,16 @@ GRIDLSTM_KERNEL(kAttentionWarps, 4) void attention_kernel(GRIDLSTM_ARGUMENT(Atte
     highest = larger(highest, shuffle_xor(highest, mask));
   }
 
-  const auto exponential = [&](int n) { return fast_exp(alpha.load_one(q.score(n), true) - highest); };
+  const auto exponential = [&](int n) {
+    return fast_exp(alpha.load_one(q.score(n), true) - highest);
+  };
   float total = 0.0f;
   for (int n = q.lane; n < q.count; n += kWarpLanes) total += exponential(n);
   total = sum_lanes(total);
   const float scale = total == 0.0f ? 0.0f : fast_reciprocal(total);
-  for (int n = q.lane; n < q.count; n += kWarpLanes) alpha.store_one(q.score(n), exponential(n) * scale);
+  for (int n = q.lane; n < q.count; n += kWarpLanes) {
+    alpha.store_one(q.score(n), exponential(n) * scale);
+  }
   sync_warp();  // every lane reads all the weights
 
   // Equations 8 and 11.
@@ -145,7 +150,8 @@ GRIDLSTM_KERNEL(kAttentionWarps, 4) void attention_kernel(GRIDLSTM_ARGUMENT(Atte
       GRIDLSTM_UNROLL
       for (int at = 0; at < kRows * kQuadUnits; ++at) {
         const int i = at / kQuadUnits, u = at % kQuadUnits;
-        context[u] += weights[i] == 0.0f ? 0.0f : weights[i] * values[i][u];  // a masked one may be NaN
+        // A masked region may hold NaN.
+        context[u] += weights[i] == 0.0f ? 0.0f : weights[i] * values[i][u];
       }
     }
     Values{p.context}.store(q.row * p.value_size + unit, context);

@@ -4,7 +4,7 @@
 // Every step multiplies an *operand*, one row a cell, by the weights. Forward, the operand is h|h'
 // and the result the gates' sums. Backward, it is the gate gradients, and the result the gradient
 // of h. The result's columns are cut into *tiles*, each on one axis, and the depth into *chunks*.
-// One warp computes kTileRows rows of one tile. A scan is planned as a grid of one row and one axis.
+// One warp computes kTileRows rows of one tile. A scan is planned as a one-row grid of one axis.
 #pragma once
 
 #include "../common/problems.h"

@@ -64,22 +64,22 @@ GRIDLSTM_DEVICE Word load_byte(const std::uint8_t* from, bool wanted, Word other
   return value;
 }
 
-#define GRIDLSTM_LOAD_WORDS(load) \
-  if constexpr (N == 1) { \
-    asm volatile(GRIDLSTM_LOAD_IF("%2, 0; @wanted " load ".b32 %0, [%1]") \
-                 : "+r"(to[0]) \
-                 : "l"(address), "r"(int{wanted}) \
-                 : "memory"); \
-  } else if constexpr (N == 2) { \
-    asm volatile(GRIDLSTM_LOAD_IF("%3, 0; @wanted " load ".v2.b32 {%0, %1}, [%2]") \
-                 : "+r"(to[0]), "+r"(to[1]) \
-                 : "l"(address), "r"(int{wanted}) \
-                 : "memory"); \
-  } else { \
+#define GRIDLSTM_LOAD_WORDS(load)                                                          \
+  if constexpr (N == 1) {                                                                  \
+    asm volatile(GRIDLSTM_LOAD_IF("%2, 0; @wanted " load ".b32 %0, [%1]")                  \
+                 : "+r"(to[0])                                                             \
+                 : "l"(address), "r"(int{wanted})                                          \
+                 : "memory");                                                              \
+  } else if constexpr (N == 2) {                                                           \
+    asm volatile(GRIDLSTM_LOAD_IF("%3, 0; @wanted " load ".v2.b32 {%0, %1}, [%2]")         \
+                 : "+r"(to[0]), "+r"(to[1])                                                \
+                 : "l"(address), "r"(int{wanted})                                          \
+                 : "memory");                                                              \
+  } else {                                                                                 \
     asm volatile(GRIDLSTM_LOAD_IF("%5, 0; @wanted " load ".v4.b32 {%0, %1, %2, %3}, [%4]") \
-                 : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) \
-                 : "l"(address), "r"(int{wanted}) \
-                 : "memory"); \
+                 : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])                      \
+                 : "l"(address), "r"(int{wanted})                                          \
+                 : "memory");                                                              \
   }
 
 template <bool Cached = false, int N>

@@ -1,5 +1,5 @@
-// Launches the kernels on the caller's device and stream. Nothing here synchronizes or allocates, so a
-// CUDA graph can capture it. Errors become std::runtime_error.
+// Launches the kernels on the caller's device and stream. Nothing here synchronizes or allocates,
+// so a CUDA graph can capture it. Errors become std::runtime_error.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -73,7 +73,7 @@ inline void probe(int device) {
 // False if the GPU cannot hold all blocks at once, as under MPS limits. Then nothing has run.
 template <typename Launch>
 bool launch_cooperatively(const void* kernel, Launch launch, const Device& device,
-                                 cudaStream_t stream) {
+                          cudaStream_t stream) {
   const Plan& plan = launch.plan;
   const int threads = plan.warps * kWarpLanes;
   int resident = 0;
@@ -96,8 +96,8 @@ bool launch_cooperatively(const void* kernel, Launch launch, const Device& devic
 }
 
 template <typename Argument>
-void launch_plainly(const void* kernel, Argument argument, Index blocks, int warps, int shared_bytes,
-                    cudaStream_t stream) {
+void launch_plainly(const void* kernel, Argument argument, Index blocks, int warps,
+                    int shared_bytes, cudaStream_t stream) {
   void* arguments[] = {&argument};
   check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(warps * kWarpLanes),
                          arguments, shared_bytes, stream),
@@ -128,7 +128,7 @@ bool run_recurrence(Launch launch, const Problem& problem, const Kernels::Recurr
   launch.plan = make_plan(problem, device, request.may_persist);
   if (launch.plan.persistent) {
     launch.first_step = 0, launch.last_step = steps;
-    if (launch.plan.slices == 1) {
+    if (launch.plan.slices == 1 || steps == 1) {  // no block waits for another
       as_planned();
       return true;
     }
@@ -167,7 +167,8 @@ inline bool run(const AttentionOf<void>& p, const Request& request) {
     launch_plainly(kernel, p, ceil_div<Index>(warps, kAttentionWarps), kAttentionWarps, 0,
                    request.stream);
   };
-  in_warps(request.backward ? kernels.attention_scores_bwd : kernels.attention, p.images * p.queries);
+  in_warps(request.backward ? kernels.attention_scores_bwd : kernels.attention,
+           p.images * p.queries);
   if (request.backward) {
     in_warps(kernels.attention_tanh_bwd, p.images * ceil_div<Index>(p.key_size, kBandColumns));
   }

@@ -15,8 +15,8 @@ namespace gridlstm::cuda {
 
 // Copies `count` chunks of the block's weights, from chunk `first` on, as (tile, chunk, column).
 template <typename Pass>
-GRIDLSTM_DEVICE void load_weights(const Pass& pass, const typename Pass::Launch& launch, const Share& share,
-                                  Word to, int first, int count) {
+GRIDLSTM_DEVICE void load_weights(const Pass& pass, const typename Pass::Launch& launch,
+                                  const Share& share, Word to, int first, int count) {
   constexpr int kColumns = Pass::kBands * kBandColumns;
   const int lane = thread_index() % kWarpLanes, bytes = Pass::tiling_for(launch).depth_bytes();
   // A warp takes eight columns at a time, which fills every bank once.
@@ -31,8 +31,8 @@ GRIDLSTM_DEVICE void load_weights(const Pass& pass, const typename Pass::Launch&
     for (int chunk = 0; chunk < count; ++chunk) {
       const int byte = (first + chunk) * kChunkBytes + piece * kPieceBytes;
       const bool wanted = row && byte < bytes;
-      copy_async(start + chunk * kColumns * kChunkBytes,
-                 wanted ? row + byte : launch.p.weight_hh, wanted);
+      copy_async(start + chunk * kColumns * kChunkBytes, wanted ? row + byte : launch.p.weight_hh,
+                 wanted);
     }
   }
   commit_copies();

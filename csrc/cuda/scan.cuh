@@ -1,5 +1,5 @@
 // The LSTM over sequences, as passes of the recurrence kernel. The gates are i, f, g, o, and the
-// sentinel's if there are five. A step has one operand row for each sample, and a tile has 16 units.
+// sentinel's if there are five. A step has one operand row a sample, and a tile has 16 units.
 //
 // Forward, step t multiplies row t of h_in and writes row t + 1, so nothing that a warp still reads
 // is overwritten. Backward, it multiplies row t + 1 of d_gates and writes row t. A last step, at
@@ -109,14 +109,17 @@ struct ScanForward {
           const int sample = samples[first + i];
           GRIDLSTM_UNROLL
           for (int gate = 0; gate < G; ++gate) {
-            Values{p.gates}.add(sums[first + i][gate], this->gate_offset(sample, gate), sample >= 0);
+            Values{p.gates}.add(sums[first + i][gate], this->gate_offset(sample, gate),
+                                sample >= 0);
           }
           Floats{p.front}.load(c[i], this->state_offset(sample) + H, sample >= 0);
           lengths[i] = this->length(sample);
         }
         GRIDLSTM_UNROLL
         for (int i = 0; i < 2; ++i) {
-          if (samples[first + i] >= 0) advance(samples[first + i], lengths[i], sums[first + i], c[i]);
+          if (samples[first + i] >= 0) {
+            advance(samples[first + i], lengths[i], sums[first + i], c[i]);
+          }
         }
       }
     }
@@ -186,6 +189,12 @@ struct ScanBackward {
 
     GRIDLSTM_DEVICE void locate(int i, int sample, int /*row*/, bool present, Operand& operand) {
       this->take(i, sample, present, p.d_gates, t + 1, operand);
+      if (samples[i] < 0 || t < 0) return;
+      // The epilogue takes its rows in turn, so each would wait for memory.
+      const Index out = this->offset(sample);
+      Floats{p.c_in}.prefetch(out);
+      if (p.d_h) Values{p.d_h}.prefetch(out);
+      if (p.d_s) Values{p.d_s}.prefetch(out);
     }
 
     GRIDLSTM_DEVICE void finish(Quad (&sums)[kLaneRows][kBands]) const {
@@ -235,7 +244,9 @@ struct ScanBackward {
       }
       GRIDLSTM_UNROLL
       for (int gate = 0; gate < 5; ++gate) {
-        if (gate < p.gate_count) Values{p.d_gates}.store(this->gate_offset(sample, gate), gates[gate]);
+        if (gate < p.gate_count) {
+          Values{p.d_gates}.store(this->gate_offset(sample, gate), gates[gate]);
+        }
       }
       if (live) Floats{p.front}.store(memory, d_c);
     }

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gridlstm.functional import grid_lstm
+from gridlstm.functional import grid_lstm, sentinel_lstm
 from support.compare import MODES, assert_matches_equations
 from support.emulation import H100, SMALL, Emulated
 from support.problems import (
@@ -76,7 +76,6 @@ def test_without_a_cooperative_launch_it_goes_by_diagonals(limit):
 @pytest.mark.parametrize(
     ("gpu", "H", "plan"),
     [
-        (SMALL, 37, {"single": True, "slices": 3, "groups": 5}),
         (SMALL | {"multiprocessors": 1, "cooperative": False}, 20, {"single": True, "blocks": 1}),
         (
             SMALL | {"multiprocessors": 2, "shared_bytes": 69 * 1024, "cooperative": False},
@@ -84,9 +83,9 @@ def test_without_a_cooperative_launch_it_goes_by_diagonals(limit):
             {"single": False},
         ),
     ],
-    ids=["teams", "one-block", "windows"],
+    ids=["one-block", "windows"],
 )
-def test_a_scan_on_each_kind_of_plan(mode, gpu, H, plan):
+def test_a_scan_without_teams(mode, gpu, H, plan):
     target = Emulated(properties=gpu)
     assert_matches_equations("sentinel_lstm", lstm_problem(35, 2, 5, H), target, mode)
     for found in target.plans:
@@ -94,10 +93,27 @@ def test_a_scan_on_each_kind_of_plan(mode, gpu, H, plan):
         assert found["single"] or found["windows"] > 1
 
 
+@every_mode
+def test_a_scan_in_teams_of_several_blocks_in_several_groups(mode):
+    # So little shared memory that no block can hold all the weights.
+    target = Emulated(properties=SMALL | {"shared_bytes": (32 if "16" in mode else 44) * 1024})
+    assert_matches_equations("sentinel_lstm", lstm_problem(35, 3, 5, 37), target, mode)
+    for plan in target.plans:
+        assert plan["single"]
+        assert min(plan["slices"], plan["groups"]) > 1
+
+
 def test_one_launch_covers_all_steps_of_the_papers_lstm_on_an_h100():
     target = Emulated(properties=H100)
     assert_matches_equations("sentinel_lstm", lstm_problem(2, 3, 16, 512), target, "bfloat16")
     assert all(plan["single"] and plan["slices"] > 1 for plan in target.plans)
+
+
+def test_a_decoding_step_needs_no_cooperative_launch():
+    target = Emulated(properties=SMALL | {"usable_multiprocessors": 1})
+    with target.active():
+        sentinel_lstm(**lstm_problem(3, 1, 5, 72))
+    assert [(plan["single"], plan["slices"] > 1) for plan in target.plans] == [(True, True)]
 
 
 def test_the_papers_size_on_an_h100():

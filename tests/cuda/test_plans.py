@@ -78,7 +78,7 @@ def test_every_plan_is_within_limits_and_covers_the_problem_once(gpu, mode):
             assert_sound(plan, sizes, gpu)
             assert may_persist or not plan["persistent"]
             kinds.add((plan["persistent"], plan["slices"] > 1, plan["windows"] > 1))
-    assert len(kinds) == 4, "the sizes must reach every kind of plan"
+    assert len(kinds) == 5, "the sizes must reach every kind of plan"
 
 
 @pytest.mark.parametrize("gpu", [H100, A100], ids=["H100", "A100"])

@@ -62,8 +62,8 @@ cudaError_t launch(const void* kernel, dim3 grid, dim3 block, void** arguments,
   const auto function = reinterpret_cast<void (*)(const void*)>(const_cast<void*>(kernel));
   const emulator::Grid shape{blocks, static_cast<int>(block.x), static_cast<int>(shared_bytes),
                              cooperative};
-  const std::string failure = emulator::run_grid(
-      shape, memory, gpu.seed++, [&] { function(arguments[0]); });
+  const std::string failure =
+      emulator::run_grid(shape, memory, gpu.seed++, [&] { function(arguments[0]); });
   return failure.empty() ? cudaSuccess : fail(cudaErrorLaunchFailure, failure);
 }
 
