@@ -42,7 +42,7 @@ def _by_kernel(text):
     return found
 
 
-def kernels(arch):
+def kernels(arch, disassemble=True):
     """What each kernel uses, by (precision, name). The flags are those of the real build."""
     found = {}
     with build_folder(f"sm_{arch}") as folder:
@@ -50,27 +50,23 @@ def kernels(arch):
         steps = build.cuda_kernel_steps(command, build.SOURCES / "cuda")
         build.run_ninja(steps, folder)
         for precision, step in zip(PRECISIONS, steps, strict=True):
-            code = _by_kernel(_cuobjdump("-sass", folder / step.output))
-            for key, usage in _by_kernel(_cuobjdump("-res-usage", folder / step.output)).items():
-                found[precision, key] = {
-                    **{
-                        name: int(re.search(rf"{name}:(\d+)", usage)[1])
-                        for name in ("REG", "STACK")
-                    },
-                    "instructions": set(
-                        re.findall(r"\*/\s+(?:@!?U?P\d\s+)?([A-Z][\w.]*)", code[key])
-                    ),
-                }
+            for name, usage in _by_kernel(_cuobjdump("-res-usage", folder / step.output)).items():
+                counts = re.findall(r"\b(REG|STACK):(\d+)", usage)
+                found[precision, name] = {resource: int(count) for resource, count in counts}
+            code = _by_kernel(_cuobjdump("-sass", folder / step.output)) if disassemble else {}
+            for name, text in code.items():
+                used = re.findall(r"\*/\s+(?:@!?U?P\d\s+)?([A-Z][\w.]*)", text)
+                found[precision, name]["instructions"] = set(used)
     return found
 
 
 def print_tables():
-    found = [kernels(arch) for arch in ARCHITECTURES]
+    found = [kernels(arch, disassemble=False) for arch in ARCHITECTURES]
     for name in sorted({name for _, name in found[0]}):
         counts = (
             [k[key]["REG"] for k in found if key in k] for key in ((p, name) for p in PRECISIONS)
         )
-        print("|", " | ".join([name, *(f"{min(c)}-{max(c)}" if c else "" for c in counts)]), "|")
+        print("|", " | ".join([f"`{name}`", *(" / ".join(map(str, c)) for c in counts)]), "|")
 
     def grid(side, hidden, gates):
         directions = {"directions": gates if gates == 4 else 1, "axes": 2, "gates": gates}
@@ -79,7 +75,7 @@ def print_tables():
     def plan(sizes, precision, backward):
         p = load()[0].describe_plan(precision, backward, True, **sizes, **H100)
         shape = f"{p['blocks']} x {p['threads']}, {p['shared_bytes'] // 1024} KB"
-        return shape if p["persistent"] else f"{shape}, by diagonals"
+        return shape if p["persistent"] else f"{shape}, by steps"
 
     problems = {
         f"{op}, {side}x{side}, hidden {hidden}": grid(side, hidden, gates)

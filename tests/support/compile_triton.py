@@ -22,7 +22,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from gridlstm import _dispatch, _run, functional
 from gridlstm.triton_kernels import launch
-from support.compare import MODES, dtype_of
+from support.compare import dtype_of
 from support.problems import (
     EVERY_EXTRA,
     adaptive_problem,
@@ -120,14 +120,12 @@ def report(arch, mode, grid_hidden, hidden, run=run_every_op):
 
 
 def print_table():
-    found = [[report(arch, mode, 256, 512) for arch in (80, 90)] for mode in MODES]
-    for at, kernel in enumerate(found[0][0]):
-        by_mode = [[kernels[at] for kernels in by_arch] for by_arch in found]
-        every = [one for pair in by_mode for one in pair]
-        gates = f", {kernel['gates']} gates" if kernel["gates"] else ""
-        cells = [" / ".join(str(one["registers"]) for one in pair) for pair in by_mode]
-        cells += (str(max(one[key] for one in every)) for key in ("shared_bytes", "stack_bytes"))
-        print("|", " | ".join([f"`{kernel['kernel']}`{gates}", *cells]), "|")
+    columns = ((80, "float32", 128), (80, "float16", 256), (90, "tf32", 256), (90, "bfloat16", 128))
+    for row in zip(*(report(*column, 512) for column in columns), strict=True):
+        gates = f", {row[0]['gates']} gates" if row[0]["gates"] else ""
+        cells = [kernel["registers"] for kernel in row]
+        cells += (max(kernel[key] for kernel in row) for key in ("shared_bytes", "stack_bytes"))
+        print(f"| `{row[0]['kernel']}`{gates} |", " | ".join(map(str, cells)), "|")
 
 
 def print_report(arch, mode, grid_hidden, hidden, arguments="every"):
