@@ -171,9 +171,10 @@ class Preprocessing:
         left, top, right, bottom = (np.array(self.window) * (width, height, width, height)).tolist()
         x0, y0, x1, y1 = math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
         spread = np.zeros(size, np.float32)
-        spread[y0:y1, x0:x1] = Image.fromarray(np.asarray(values, np.float32)).resize(
+        enlarged = Image.fromarray(np.asarray(values, np.float32)).resize(
             (x1 - x0, y1 - y0), Image.Resampling[interpolation.upper()]
         )
+        spread[y0:y1, x0:x1] = np.asarray(enlarged)
         return spread
 
     def _centre(self) -> tuple[int, int]:

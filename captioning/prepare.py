@@ -69,8 +69,9 @@ def prepare_sources(
         plan.append(regions.sha256)
     backbone = Backbone(backbone_name, device, options=backbone_options)
     weights = backbone.module.state_dict() if backbone.spec.weights_sha256 else None
+    region_spec = regions.spec if regions else None
 
-    with DataWriter(out, backbone.spec, chosen.folder, regions and regions.spec, plan) as writer:
+    with DataWriter(out, backbone.spec, chosen.folder, region_spec, plan) as writer:
         writer.check_space(
             len(chosen.images) - writer.done,
             backbone.feature_shape(),
@@ -113,7 +114,7 @@ def _extract(
             unreadable = [str(item) for item in batch if isinstance(item, UserError)]
             for reason in unreadable:
                 note(f"Skipped an image: {reason}")
-            grids = backbone([item.pixels for item in good]).cpu().numpy() if good else []
+            grids = list(backbone([item.pixels for item in good]).cpu().numpy()) if good else []
             pairs = zip(good, grids, strict=True)
             writer.write([Entry(d.image, d.size, grid, d.regions) for d, grid in pairs], unreadable)
             advance(len(batch))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gridlstm.captioning.errors import UserError
@@ -60,7 +60,7 @@ def is_header(cells: Sequence[str]) -> bool:
 
 
 def _kind(values: Sequence[str]) -> str:
-    tests = {
+    tests: dict[str, Callable[[str], object]] = {
         "image": is_image_name,
         "number": _NUMBER.fullmatch,
         "split": lambda value: plain_name(value) in SPLIT_NAMES,

@@ -39,7 +39,7 @@ def read_json_captions(values: list[Any], path: Path, options: ReadOptions) -> L
 
 
 def _read_coco(document: Any, path: Path) -> Listing:
-    listing, files = Listing("COCO captions"), {}
+    listing, files = Listing("COCO captions"), dict[str, str]()
     for at, record in enumerate(lookup(document, "images")):
         where = f"{path}: images[{at}]"
         file, key = (

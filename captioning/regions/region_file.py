@@ -114,7 +114,7 @@ def _read_densecap(document: Any, path: Path, threshold: float) -> Iterator[_Lis
     for at, record in enumerate(field(document, "results", (list,), str(path))):
         where = f"{path}: results[{at}]"
         # Lua writes an empty list as {}.
-        columns = [
+        columns: list[list[Any]] = [
             [] if lookup(record, key) == {} else field(record, key, (list,), where)
             for key in ("captions", "boxes", "scores")
         ]
