@@ -25,9 +25,8 @@ def _workload(run: Run, data: Data, device: torch.device) -> Workload | None:
     images = min(-(-training.batch_images // training.micro_batches), len(rows))
     captions = sum(len(data.images[row].captions) for row in rows) * images // len(rows)
     precision = precision_name(getattr(torch, training.precision), allows_tf32(device))
-    sized = functools.partial(
-        Workload, images, captions, *run.feature_shape[:2], precision=precision
-    )
+    height, width, _ = run.feature_shape
+    sized = functools.partial(Workload, images, captions, height, width, precision=precision)
     if isinstance(model, AdaptiveConfig):
         return sized(
             input_size=model.embedding_size + model.hidden_size,
