@@ -83,5 +83,5 @@ def test_the_command_fine_tunes_and_is_self_critical_under_torchrun(scenes, tmp_
     assert done.stdout.count("kept epoch") == 1
     assert "in 2 processes" in done.stderr
     assert "Warning" not in done.stderr
-    first = Data(finetune[2]).backbone_state()["model.conv1.weight"]
-    assert not weights(run)["backbone.model.conv1.weight"].equal(first)
+    first = Data(finetune[2]).backbone_state()["model.conv1.0.weight"]
+    assert not weights(run)["backbone.model.conv1.0.weight"].equal(first)
