@@ -24,8 +24,10 @@ exec "$@"
 
 @pytest.fixture
 def gpu_check(tmp_path):
-    (tmp_path / "compute-sanitizer").write_text(SANITIZER)
-    (tmp_path / "compute-sanitizer").chmod(0o755)
+    # A commit or an edit between two runs would start a new report, so git is replaced too.
+    for name, script in {"compute-sanitizer": SANITIZER, "git": "#!/bin/sh\necho 0123abc"}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
 
     def run(*arguments):
         environment = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
