@@ -1,47 +1,77 @@
-"""The fused ops against the reference, at the BiGrid paper's size. Run with `make bench`."""
+"""Each op against its baselines. Sizes are batch, grid, input and hidden."""
 
 import pytest
 import torch
+from measure import DEVICE, FUSED, OpCall, flops
 
-import gridlstm
-from gridlstm.functional import attention_grid_lstm, grid_lstm
-from support.accuracy import assert_close
-from support.backends import require
-from support.problems import attention_problem, gradients, grid_problem, move
+from gridlstm.functional import adaptive_attention, attention_grid_lstm, grid_lstm, sentinel_lstm
+from support import equations
+from support.problems import adaptive_problem, attention_problem, grid_problem, lstm_problem
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-FUSED = ["triton", "cuda"] if DEVICE == "cuda" else ["cpu"]
-WORK = {
-    "grid_lstm": (grid_lstm, grid_problem(50, 7, 7, 256, 128, 4)),
-    "attention_grid_lstm": (
-        attention_grid_lstm,
-        attention_problem(50, None, 7, 7, 128, softmax=True, readout="edges"),
-    ),
-}
+MEASURES = {"forward": False, "with backward": True}
+both_measures = pytest.mark.parametrize("measure", MEASURES)
 
 
-@pytest.mark.parametrize("backend", ["reference", *FUSED])
-@pytest.mark.parametrize("measure", ["forward", "with backward"])
-@pytest.mark.parametrize("name", WORK)
-def test_speed(benchmark, name, measure, backend):
-    require(backend)
-    op, problem = WORK[name]
-    given = move(problem, DEVICE, requires_grad=measure != "forward")
-    d_out = torch.randn_like(op(**given))
+def own_flops(contenders):
+    """The fused op's count, for all: it is the arithmetic that the equations need."""
+    return dict.fromkeys(contenders, flops(contenders[FUSED[0]]))
 
-    def work(backend):
-        with gridlstm.use_backend(backend):
-            results = {"output": op(**given)}
-        if measure != "forward":
-            results |= gradients(results["output"], given, d_out)
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        return results
 
-    expected = work("reference")
-    for key, value in work(backend).items():
-        assert_close(value, expected[key], key)
-    del expected
+@both_measures
+@pytest.mark.parametrize(
+    ("B", "side", "C", "H"),
+    [(50, 7, 256, 128), (50, 14, 512, 256), (8, 28, 64, 32), (1, 14, 256, 128)],
+)
+def test_grid_lstm(race, B, side, C, H, measure):
+    call = OpCall(grid_lstm, grid_problem(B, side, side, C, H, 4), MEASURES[measure])
+    contenders, row = call.contenders(), f"`grid_lstm` {B}, {side}×{side}, {C}, {H}, {measure}"
+    race("ops", row, contenders, own_flops(contenders), rounds=5 if H > 128 else 15)
 
-    benchmark.group, benchmark.name = f"{name}, {measure}", backend
-    benchmark.pedantic(work, (backend,), rounds=40, warmup_rounds=5)
+
+@both_measures
+def test_attention_grid_lstm(race, measure):
+    problem = attention_problem(50, None, 7, 7, 128, softmax=True, readout="edges")
+    contenders = OpCall(attention_grid_lstm, problem, MEASURES[measure]).contenders()
+    race("ops", f"`attention_grid_lstm` 50, 7×7, 128, {measure}", contenders, own_flops(contenders))
+
+
+@both_measures
+def test_adaptive_attention(race, measure):
+    problem = adaptive_problem(80, 18, 49, 512, 512, masked=False)
+    contenders = OpCall(adaptive_attention, problem, MEASURES[measure]).contenders()
+    race("ops", f"`adaptive_attention` 80, 18 words, 49 regions, 512, {measure}", contenders)
+
+
+@both_measures
+def test_sentinel_lstm(race, measure):
+    """Beside nn.LSTM, which has four fifths of its arithmetic."""
+    problem = lstm_problem(80, 18, 1024, 512, extras=("bias",))
+    call = OpCall(sentinel_lstm, problem, MEASURES[measure])
+    lstm = torch.nn.LSTM(1024, 512, batch_first=True, device=DEVICE)
+
+    def theirs():
+        with torch.set_grad_enabled(call.backward):
+            h, _ = lstm(call.given["x"])
+        if call.backward:
+            torch.autograd.grad(h, [call.given["x"], *lstm.parameters()], call.d_out[0])
+
+    contenders = call.contenders()
+    counts = own_flops(contenders)
+    counts["nn.LSTM"] = counts["reference"] * 4 // 5
+    row = f"`sentinel_lstm` 80, 18 words, 1024, 512, {measure}"
+    race("ops", row, contenders | {"nn.LSTM": theirs}, counts)
+
+
+@pytest.mark.parametrize(
+    "baseline", ["cell by cell", pytest.param("compiled", marks=pytest.mark.full)]
+)
+def test_other_baselines(race, baseline):
+    mode = "reduce-overhead" if DEVICE.type == "cuda" else None  # with CUDA graphs
+    op = equations.grid_lstm if baseline == "cell by cell" else torch.compile(grid_lstm, mode=mode)
+    call = OpCall(grid_lstm, grid_problem(50, 7, 7, 256, 128, 4), backward=True)
+    race(
+        "baselines",
+        "`grid_lstm` 50, 7×7, 256, 128, with backward",
+        call.contenders(**{baseline: op}),
+        rounds=5,
+    )

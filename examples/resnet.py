@@ -1,5 +1,7 @@
 """Puts a GridLSTMBlock into a pretrained ResNet, and trains the block alone."""
 
+from typing import Any
+
 import timm
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from gridlstm import GridLSTMBlock
 
 
 def main(pretrained: bool = True) -> None:
-    model = timm.create_model("resnet18.a1_in1k", pretrained=pretrained).eval()
+    model: Any = timm.create_model("resnet18.a1_in1k", pretrained=pretrained).eval()
     images, labels = torch.randn(4, 3, 96, 96), torch.arange(4)
     before = model.requires_grad_(False)(images)
 

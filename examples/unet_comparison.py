@@ -43,7 +43,7 @@ def draw(models: dict[str, nn.Module], side: int, path: str) -> None:
 
 
 def main(path: str, steps: int = 600, side: int = 64, seeds: int = 3) -> None:
-    first = {}
+    first: dict[str, nn.Module] = {}
     for name, bottom in BOTTOMS.items():
         scores = []
         for seed in range(seeds):

@@ -1,6 +1,8 @@
 """The manual's Python samples run, and its links lead somewhere."""
 
+import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,15 @@ def test_a_sample_runs(code):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
-        text = (page.parent / file if file else page).read_text("utf-8")
-        headings = [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.M)]
-        assert not anchor or anchor in headings, f"{file}#{anchor}"
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            headings = [title.lower().replace(" ", "-").replace("`", "") for title in titles]
+            assert anchor in headings, f"{file}#{anchor}"
+
+
+def test_the_benchmark_tables_are_those_of_the_stored_results():
+    report = runpy.run_path(str(ROOT / "benchmarks" / "report.py"))
+    page, results = (report[name].read_text("utf-8") for name in ("PAGE", "RESULTS"))
+    assert report["filled"](page, json.loads(results)) == page

@@ -1,0 +1,57 @@
+"""The `race` fixture, which every benchmark is run through."""
+
+import importlib.metadata
+import statistics
+
+import pytest
+import torch
+from measure import DEVICE, best_product_rate, peak_bytes
+
+from gridlstm._timing import seconds
+
+
+def pytest_benchmark_update_machine_info(config, machine_info):
+    machine_info["device"] = (
+        torch.cuda.get_device_name() if DEVICE.type == "cuda" else machine_info["cpu"]["brand_raw"]
+    )
+    machine_info["threads"] = torch.get_num_threads()
+    machine_info["versions"] = {
+        package: importlib.metadata.version(package) for package in ("gridlstm", "torch")
+    }
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def race(benchmark):
+    """Times contenders in turns, so that a machine that slows down meanwhile slows them alike.
+
+    `contenders` maps names to functions, and `flops` names to their arithmetic. The result is a row
+    of `table` in the report.
+    """
+
+    def race(table, row, contenders, flops=None, rounds=15, **facts):
+        peaks = {name: peak_bytes(work) for name, work in contenders.items()}  # warms up, too
+        times = {name: [] for name in contenders}
+
+        def one_round():
+            for name, work in contenders.items():
+                times[name].append(seconds(work, DEVICE))
+
+        benchmark.pedantic(one_round, rounds=rounds, warmup_rounds=1)
+        results = {
+            name: {
+                "quartiles_ms": [round(1e3 * q, 3) for q in statistics.quantiles(times[name][1:])],
+                "peak_mb": round(peaks[name] / 1e6, 2),
+                **({"gflop": flops[name] / 1e9} if flops and name in flops else {}),
+            }
+            for name in contenders
+        }
+        if flops:
+            facts["ceiling_gflops"] = round(best_product_rate() / 1e9, 1)
+        benchmark.extra_info.update(table=table, row=row, contenders=results, **facts)
+
+    return race
