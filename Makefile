@@ -28,11 +28,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	rm -rf build/staged
 	mkdir -p build/staged
-	cp -Rp gridlstm setup.py train.py csrc/build.py examples/*.py build/staged/
+	cp -Rp gridlstm setup.py train.py pyproject.toml csrc/build.py examples/*.py build/staged/
 	cp -Rp triton_kernels models captioning build/staged/gridlstm/
-	cd build/staged && ../../$(BIN)/mypy --config-file ../../pyproject.toml \
-		--cache-dir ../../.mypy_cache .
-	cd build/staged && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/staged && ../../$(BIN)/mypy --cache-dir ../../.mypy_cache .
+	cd build/staged && ../../$(BIN)/lint-imports --no-cache
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
