@@ -25,6 +25,10 @@ def _seeded():
     torch.manual_seed(0)
 
 
+def quartiles(samples):
+    return statistics.quantiles(samples, method="inclusive")
+
+
 @pytest.fixture
 def race(benchmark):
     """Times contenders in turns, so that a machine that slows down meanwhile slows them alike.
@@ -41,10 +45,10 @@ def race(benchmark):
             for name, work in contenders.items():
                 times[name].append(seconds(work, DEVICE))
 
-        benchmark.pedantic(one_round, rounds=rounds, warmup_rounds=1)
+        benchmark.pedantic(one_round, rounds=rounds)
         results = {
             name: {
-                "quartiles_ms": [round(1e3 * q, 3) for q in statistics.quantiles(times[name][1:])],
+                "quartiles_ms": [round(1e3 * q, 3) for q in quartiles(times[name])],
                 "peak_mb": round(peaks[name] / 1e6, 2),
                 **({"gflop": flops[name] / 1e9} if flops and name in flops else {}),
             }

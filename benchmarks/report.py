@@ -11,11 +11,11 @@ PAGE, PLOT = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "images" / "speed.
 FUSED = ("cpu", "triton", "cuda")
 
 
-def condensed(raw):
-    machine = raw["machine_info"]
+def condensed(runs):
+    machine = runs[0]["machine_info"]
     return {
         "machine": {key: machine[key] for key in ("device", "threads", "versions")},
-        "rows": [benchmark["extra_info"] for benchmark in raw["benchmarks"]],
+        "rows": [benchmark["extra_info"] for run in runs for benchmark in run["benchmarks"]],
     }
 
 
@@ -145,10 +145,10 @@ def plot(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path)
+    parser.add_argument("files", type=Path, nargs="+", help="from one machine")
     parser.add_argument("--publish", action="store_true")
     arguments = parser.parse_args()
-    results = condensed(json.loads(arguments.file.read_text("utf-8")))
+    results = condensed([json.loads(file.read_text("utf-8")) for file in arguments.files])
     print(*tables(results).values(), sep="\n\n")
     if arguments.publish:
         PAGE.write_text(filled(PAGE.read_text("utf-8"), results), "utf-8")

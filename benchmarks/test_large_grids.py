@@ -17,4 +17,4 @@ def test_recompute(race, B, side):
         "recompute": functools.partial(call, FUSED[0], recompute=True),
     }
     row, cells = f"{B}, {side}×{side}", B * side * side
-    race("large grids", row, checked(contenders), rounds=3, cells=cells)
+    race("large grids", row, checked(contenders), rounds=2 if side > 128 else 3, cells=cells)
