@@ -32,12 +32,14 @@ class Environment:
         return output_of(self.folder, self.programs / program, *arguments, **variables)
 
     def install(self, source, **variables):
-        self.run("pip", "install", "--no-deps", "--ignore-installed", source, **variables)
+        self.run("pip", "install", "--no-deps", "--ignore-installed", "--no-cache-dir", source, **variables)
         where = self.run("python", "-c", "import gridlstm; print(gridlstm.__file__)")
         assert Path(where.strip()).is_relative_to(self.folder)
 
     def assert_demo_runs(self):
         assert "captioned exactly right" in self.run("gridlstm", "demo")
+
+    def backends(self):
         return json.loads(self.run("gridlstm", "doctor", "--json"))["backends"]
 
 
@@ -67,7 +69,8 @@ def built(tmp_path_factory):
 def test_the_wheel(built, tmp_path):
     environment = Environment(tmp_path)
     environment.install(built["whl"])
-    assert environment.assert_demo_runs()["cpu"]["passed"]
+    environment.assert_demo_runs()
+    assert environment.backends()["cpu"]["passed"]
     if is_required("cuda"):  # it needs no driver to load
         environment.run("python", "-c", "import gridlstm._cuda")
 
@@ -76,20 +79,28 @@ def test_the_wheel(built, tmp_path):
 def test_the_sdist_without_nvcc(built, tmp_path):
     environment = Environment(tmp_path)
     environment.install(built["gz"], CUDA_HOME=tmp_path)
-    backends = environment.assert_demo_runs()
+    environment.assert_demo_runs()
+    backends = environment.backends()
     assert backends["cpu"]["passed"]
     assert re.search("nvcc was not found.*Install", backends["cuda"]["reason"])
 
 
 @pytest.mark.full
-def test_a_git_url_without_a_compiler(tmp_path):
+def test_a_git_url(tmp_path):
     clone = copy_sources(tmp_path / "clone")
     author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "Sources"]):
         output_of(clone, "git", *command)
     environment = Environment(tmp_path)
-    environment.install(f"git+{clone.as_uri()}", CXX="no-such-c++", CUDA_HOME=tmp_path)
-    reason = environment.assert_demo_runs()["cpu"]["reason"]
+    environment.install(f"git+{clone.as_uri()}", CUDA_HOME=tmp_path, GRIDLSTM_REQUIRE="cpu")
+    environment.assert_demo_runs()
+
+
+@pytest.mark.full
+def test_without_a_compiler_doctor_says_how_to_get_one(built, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(built["gz"], CXX="no-such-c++", CUDA_HOME=tmp_path)
+    reason = environment.backends()["cpu"]["reason"]
     assert re.search(r"no C\+\+ compiler.*Install a C\+\+17 compiler", reason)
 
 
