@@ -15,7 +15,7 @@ def condensed(runs):
     machine = runs[0]["machine_info"]
     return {
         "machine": {key: machine[key] for key in ("device", "threads", "versions")},
-        "rows": [benchmark["extra_info"] for run in runs for benchmark in run["benchmarks"]],
+        "rows": [row for run in runs for b in run["benchmarks"] if (row := b["extra_info"])],
     }
 
 

@@ -28,17 +28,18 @@ def _ngrams(words: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[np.ndarray
 
 
 def _count_images(keys: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct keys, and in how many of the ascending `images` each occurs."""
-    order = keys.argsort(kind="stable")
-    keys, images = keys[order], images[order]
-    first = np.ones(len(keys), bool)
-    first[1:] = (keys[1:] != keys[:-1]) | (images[1:] != images[:-1])
-    return np.unique(keys[first], return_counts=True)
+    """The distinct keys, and in how many `images` each occurs."""
+    # The image counts as one more word. An unstable sort is several times faster than a stable one.
+    pairs = keys * _MULTIPLIER + images.astype(np.uint64)
+    order = pairs.argsort()
+    pairs, first = pairs[order], np.ones(len(pairs), bool)
+    first[1:] = pairs[1:] != pairs[:-1]
+    return np.unique(keys[order[first]], return_counts=True)
 
 
 class Cider:
     def __init__(self, words: np.ndarray, lengths: np.ndarray, images: np.ndarray) -> None:
-        """`words` holds the references end to end. Each has a length, and an image, ascending."""
+        """`words` holds the references end to end. Each has a length, and an image."""
         self._log_images = math.log(len(np.unique(images)))
         self._tables = []
         for keys, sentences in _ngrams(words, lengths):
