@@ -124,4 +124,5 @@ def test_one_wheel_passes_the_op_tests_under_either_torch(built, tmp_path, torch
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     chosen = ("-m", "not (full or on_cuda or on_triton)", "-k", "not triton", "tests/ops")
-    assert " passed" in environment.run("pytest", "-q", *chosen, GRIDLSTM_REQUIRE="cpu")
+    printed = environment.run("python", "-m", "pytest", "-q", *chosen, GRIDLSTM_REQUIRE="cpu")
+    assert " passed" in printed
