@@ -9,17 +9,13 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import gridlstm
-from gridlstm._dispatch import KERNELS
+from gridlstm._dispatch import KERNELS, PREFERRED
 from gridlstm._timing import seconds
 from support.accuracy import assert_close
 from support.problems import gradients, move
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-FUSED = [
-    name
-    for name in (("triton", "cuda") if DEVICE.type == "cuda" else ("cpu",))
-    if gridlstm.backends()[name]
-]
+FUSED = [name for name in PREFERRED[DEVICE.type] if gridlstm.backends()[name]]
 
 
 def peak_bytes(work):

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from gridlstm import _cpu_kernels, _probe
-from gridlstm._self_check import Finding, Workload
+from gridlstm._self_check import Finding
+from gridlstm._workloads import Workload
 from gridlstm.captioning import backend_choice, doctor
 from gridlstm.captioning.run import Run
 from support.backends import require

@@ -84,7 +84,8 @@ def small(backend, device):
 
 
 def timing(backend, device, quick=False):
-    from gridlstm._self_check import Workload, examine
+    from gridlstm._self_check import examine
+    from gridlstm._workloads import Workload
     from support.compare import MODES
 
     usable(backend, device)
