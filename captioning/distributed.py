@@ -2,7 +2,9 @@
 
 import contextlib
 import datetime
+import importlib
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 # The others wait while the first checks the backends or fits the word detector.
 _TIMEOUT = datetime.timedelta(hours=6)
+_replicas: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def _in_group() -> bool:
@@ -33,7 +36,11 @@ def world_size() -> int:
 
 @contextlib.contextmanager
 def process_group(device: torch.device) -> Iterator[torch.device]:
-    """Joins the group that torchrun has started, if it has, and yields this process's device."""
+    """Joins the group that torchrun has started, if it has, and yields this process's device.
+
+    Nothing may hold the group afterwards, since gloo's threads end only when it is freed. One that
+    is still releasing a tensor when Python exits aborts the process.
+    """
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "LOCAL_RANK" not in os.environ:
         yield device
         return
@@ -46,10 +53,15 @@ def process_group(device: torch.device) -> Iterator[torch.device]:
         torch.cuda.set_device(device)
     # What the hosts tell each other goes through gloo, and so never waits for a GPU.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    # Its functions' default arguments would hold the group for good, if it were first imported
+    # while there is one. Making an optimizer imports it.
+    importlib.import_module("torch.distributed.nn.functional")
     dist.init_process_group(backend, timeout=_TIMEOUT)
     try:
         yield device
     finally:
+        for replica in _replicas:  # a traceback or a cycle may keep one, and it holds the group
+            vars(replica).clear()
         dist.destroy_process_group()
 
 
@@ -97,6 +109,7 @@ def replicate(module: nn.Module) -> nn.Module:
         return module
     replica = DistributedDataParallel(module)
     replica.broadcast_buffers = False  # they have just been sent, and training changes none
+    _replicas.add(replica)
     return replica
 
 

@@ -74,6 +74,10 @@ def test_two_processes_do_what_one_does(tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "stopped")
     assert all("diverged" in report["refusal"] for report in reports)
 
+    for report in reports:  # a thread that outlives the group can abort the process as it exits
+        assert report["threads in the group"] or sys.platform != "linux"
+        assert report["threads after it"] == []
+
 
 @pytest.mark.full
 def test_the_command_fine_tunes_and_is_self_critical_under_torchrun(scenes, tmp_path):

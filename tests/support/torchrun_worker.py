@@ -1,9 +1,11 @@
 """What each process under torchrun does for test_train_processes.py."""
 
+import contextlib
 import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -58,7 +60,7 @@ def _stop_and_resume(folder, data):
 
 
 def _refusal(folder, data):
-    """Only the second process meets a NaN."""
+    """Only the second process meets a NaN. The error's traceback holds the trainer."""
     trainer = tiny_trainer(folder / "diverged", data, batch_images=4)
     if distributed.rank() == 1:
         weight = next(trainer.model.parameters())
@@ -66,7 +68,24 @@ def _refusal(folder, data):
     try:
         trainer.train()
     except UserError as error:
-        return str(error)
+        return error
+
+
+def _gloo_threads():
+    """Their names, on Linux."""
+    names = []
+    for file in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # it has just ended
+            names.append(file.read_text().strip())
+    return [name for name in names if "gloo" in name]
+
+
+def _gloo_threads_that_stay():
+    """Linux may list a thread for a moment after it has been joined."""
+    deadline = time.monotonic() + 5
+    while _gloo_threads() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return _gloo_threads()
 
 
 if __name__ == "__main__":
@@ -79,5 +98,7 @@ if __name__ == "__main__":
             "decoded": _train_and_list_decoded_rows(folder, data),
             "status": _stop_and_resume(folder, data),
             "refusal": _refusal(folder, data),
+            "threads in the group": _gloo_threads(),
         }
-        (folder / f"report-{distributed.rank()}.json").write_text(json.dumps(report))
+    report["threads after it"] = _gloo_threads_that_stay()
+    (folder / f"report-{os.environ['RANK']}.json").write_text(json.dumps(report, default=str))
