@@ -4,19 +4,9 @@ The names below, and those that `metrics` and `detector_fit` export, are public.
 their docstrings run in a clone of the repository, on the tiny folders that its tests keep.
 """
 
-from gridlstm.captioning.api.evaluate import Evaluation, evaluate
-from gridlstm.captioning.api.prepare import prepare_data
-from gridlstm.captioning.api.train import Training, train
-from gridlstm.captioning.backbone.features import Backbone
-from gridlstm.captioning.data.dataset import Data
-from gridlstm.captioning.data.readers.listing import CaptionedImage
-from gridlstm.captioning.data.regions import Region
-from gridlstm.captioning.data.vocabulary import Vocabulary
-from gridlstm.captioning.errors import IncompleteError, UserError
-from gridlstm.captioning.inference.captioner import Captioner
-from gridlstm.captioning.inference.words import Caption, Explanation, Word
-from gridlstm.captioning.runs.run import Run
-from gridlstm.captioning.training.history import Epoch
+# ruff: noqa: F403, F405
+import importlib
+from typing import TYPE_CHECKING
 
 __all__ = [
     "Backbone",
@@ -38,3 +28,17 @@ __all__ = [
     "prepare_data",
     "train",
 ]
+
+if TYPE_CHECKING:
+    from gridlstm.captioning._exports import *
+else:
+    # Importing one module, such as the training step, must not ask for the packages of all others.
+    def __getattr__(name: str) -> object:
+        if name in ("detector_fit", "metrics"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in __all__:
+            return getattr(importlib.import_module(f"{__name__}._exports"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

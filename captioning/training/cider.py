@@ -1,14 +1,17 @@
-"""CIDEr on word ids, fast enough to reward every sampled caption.
+"""CIDEr on word ids, fast enough to reward every sampled caption. It also scores each epoch.
 
 It is the CIDEr-D of "CIDEr: Consensus-based Image Description Evaluation", as pycocoevalcap
 computes it, but with document frequencies that are counted once.
 """
 
+import collections
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+
+from gridlstm.captioning.data.vocabulary import SCORING_RULES, tokenize
 
 Sentences = Sequence[Sequence[int]]
 
@@ -72,3 +75,21 @@ class Cider:
         bigrams = (lengths - 1).clip(0)  # what pycocoevalcap takes as the length
         penalty = np.exp(-np.square(bigrams[:split, None] - bigrams[split:]) / (2 * _SIGMA**2))
         return (similarity * penalty).mean(1) * 10 / _ORDERS
+
+
+def plain_cider(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """The mean CIDEr of a caption for each image, with our own tokenizer and so without Java."""
+    word_ids: dict[str, int] = collections.defaultdict(itertools.count().__next__)
+
+    def encode(caption: str) -> list[int]:
+        return [word_ids[word] for word in tokenize(caption, SCORING_RULES)]
+
+    by_image = [list(map(encode, captions)) for captions in references]
+    sentences = list(itertools.chain.from_iterable(by_image))
+    cider = Cider(
+        np.fromiter(itertools.chain.from_iterable(sentences), np.int64),
+        np.array(list(map(len, sentences))),
+        np.repeat(np.arange(len(by_image)), list(map(len, by_image))),
+    )
+    pairs = zip(map(encode, candidates), by_image, strict=True)
+    return float(np.mean([cider([candidate], truths) for candidate, truths in pairs]))

@@ -13,7 +13,6 @@ from gridlstm.captioning import distributed
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.detector_fit import fit_detector
 from gridlstm.captioning.inference.captioner import Captioner
-from gridlstm.captioning.metrics import plain_cider
 from gridlstm.captioning.progress import logger, progress_bar
 from gridlstm.captioning.runs import weights
 from gridlstm.captioning.runs.run import BEST, LAST, Run
@@ -21,6 +20,7 @@ from gridlstm.captioning.runs.trained_images import record_training
 from gridlstm.captioning.training import checkpoints, report
 from gridlstm.captioning.training.backend_choice import choose_backend, model_backend
 from gridlstm.captioning.training.batches import Batches
+from gridlstm.captioning.training.cider import plain_cider
 from gridlstm.captioning.training.divergence import DivergenceError
 from gridlstm.captioning.training.folder_lock import FolderLock, clear_false_start
 from gridlstm.captioning.training.history import Epoch, Position, best_epoch

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 from gridlstm import functional
-from gridlstm.captioning.backbone.features import PAPER_BACKBONES
 from gridlstm.models import (
     MODEL_KINDS,
     PRESET_NOTES,
@@ -190,11 +189,6 @@ def test_table_1_has_nine_different_models_trained_as_printed():
         assert (training.optimizer, training.learning_rate) == ("rmsprop", 1e-4)
         assert (model.dropout, model.feature_norm, recipe.decoding.beam) == (0.6, False, 20)
         assert not model.has_attention or (model.readout, model.outer_tanh) == ("last", True)
-
-
-def test_a_presets_note_names_a_backbone_that_prepare_knows():
-    named = {note.features.backbone for note in PRESET_NOTES.values() if note.features}
-    assert named == set(PAPER_BACKBONES)
 
 
 @pytest.mark.parametrize("config", MODEL_KINDS.values())

@@ -10,9 +10,15 @@ import timm
 import torch
 
 from gridlstm.captioning import UserError
-from gridlstm.captioning.backbone.features import Backbone, BackboneOptions, BackboneSpec
+from gridlstm.captioning.backbone.features import (
+    PAPER_BACKBONES,
+    Backbone,
+    BackboneOptions,
+    BackboneSpec,
+)
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.files import parse_stored
+from gridlstm.models import PRESET_NOTES
 
 CPU = torch.device("cpu")
 CREATE = timm.create_model
@@ -186,3 +192,8 @@ def test_other_files_are_refused(content, message, tmp_path):
 def test_mistakes(name, options, message):
     with pytest.raises(UserError, match=message):
         choose(name, **options).feature_shape()
+
+
+def test_a_presets_note_names_a_backbone_that_prepare_knows():
+    named = {note.features.backbone for note in PRESET_NOTES.values() if note.features}
+    assert named == set(PAPER_BACKBONES)

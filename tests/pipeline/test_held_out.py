@@ -9,8 +9,8 @@ import pytest
 
 from gridlstm.captioning import Captioner, Data, Run
 from gridlstm.captioning.data.regions import RegionSpec
-from gridlstm.captioning.metrics import plain_cider
 from gridlstm.captioning.runs.run import LAST, TRAINED
+from gridlstm.captioning.training.cider import plain_cider
 from support.training import history
 from support.untrained import untrained_run
 

@@ -12,9 +12,9 @@ import torch
 from gridlstm.captioning import Captioner, UserError
 from gridlstm.captioning.backbone.features import Backbone
 from gridlstm.captioning.data.dataset import Data
-from gridlstm.captioning.metrics import plain_cider
 from gridlstm.captioning.runs.run import BEST, Run
 from gridlstm.captioning.runs.weights import TUNED, is_finetuned, load_backbone, select_prefix
+from gridlstm.captioning.training.cider import plain_cider
 from gridlstm.captioning.training.history import Epoch
 from gridlstm.captioning.training.learner import Learner
 from gridlstm.captioning.training.phases import Phases
