@@ -92,7 +92,18 @@ def _describe_backend(backend: dict[str, Any]) -> str:
     text = f"passed on {backend['device']}"
     if "threads" in backend:
         text += f" ({backend['instruction_set']}, threads: {backend['threads']})"
-    return text + "".join(f", {op} {took * 1e3:.1f} ms" for op, took in backend["seconds"].items())
+    return text
+
+
+def _describe_times(backends: dict[str, Any]) -> list[str]:
+    """A table with a row for each op, and a column for each backend that was timed."""
+    timed = {name: backend["seconds"] for name, backend in backends.items() if backend["seconds"]}
+    if not timed:
+        return []
+    lines = ["", f"{'ms, with backward':<20}" + "".join(f"{name:>11}" for name in timed)]
+    for op in next(iter(timed.values())):
+        lines.append(f"{op:<20}" + "".join(f"{times[op] * 1e3:11.2f}" for times in timed.values()))
+    return lines
 
 
 def describe(report: dict[str, Any]) -> str:
@@ -107,4 +118,5 @@ def describe(report: dict[str, Any]) -> str:
         "auto": report["auto"],
         **({"advice": report["advice"]} if report["advice"] else {}),
     }
-    return "\n".join(f"{name:<10} {text}" for name, text in rows.items())
+    lines = [f"{name:<10} {text}" for name, text in rows.items()]
+    return "\n".join(lines + _describe_times(report["backends"]))

@@ -54,7 +54,7 @@ def workload_of(run: Run, batch: MicroBatch) -> Workload:
             ops=("sentinel_lstm" if model.sentinel else "lstm", "adaptive_attention"),
         )
     if isinstance(model, BiGridConfig):
-        ops = ("grid_lstm", "packed_lstm", "word_loop")
+        ops = ("grid_lstm", "attention_grid_lstm", "packed_lstm", "spatial_attention", "word_loop")
         return sized(
             input_size=model.input_size,
             hidden_size=model.grid_hidden_size,

@@ -31,7 +31,16 @@ class Workload:
     hidden_size: int = 128
     directions: int = 4
     precision: str = "float32"
-    ops: Sequence[str] = ("grid_lstm", "attention_grid_lstm", "sentinel_lstm", "adaptive_attention")
+    ops: Sequence[str] = (
+        "grid_lstm",
+        "attention_grid_lstm",
+        "sentinel_lstm",
+        "lstm",
+        "packed_lstm",
+        "adaptive_attention",
+        "spatial_attention",
+        "word_loop",
+    )
     words: int = 12  # in a caption
     attention_size: int = 256  # and the width of a BiGrid decoder
 

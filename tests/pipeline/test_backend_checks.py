@@ -5,18 +5,22 @@ import functools
 import re
 import shutil
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 from gridlstm._backends import cpu
-from gridlstm._diagnostics import Finding, Workload, examine_in_child, probe
+from gridlstm._diagnostics import Finding, Workload, examine_in_child, probe, sample_call
+from gridlstm._ops import dispatch
 from gridlstm.captioning.cli import doctor
 from gridlstm.captioning.runs.run import Run
 from gridlstm.captioning.training import backend_choice, graphs, trial
-from gridlstm.models import BiGridCaptioner
+from gridlstm.models import PRESETS, BiGridCaptioner, DecodingConfig, PackedCaptions, beam_search
+from support.backends import CPU as CPU_BACKEND
 from support.backends import require
 from support.tape import TapeRecorder
+from support.tiny_models import CAPTIONS, tiny_features, tiny_model, tiny_regions
 
 CPU, SMALL = torch.device("cpu"), Workload(2, 3, 2, 3, 5, 6, 2)
 GRAPHS = ("--epochs=1", "--set=cuda_graphs=true")
@@ -30,7 +34,11 @@ FAULTS = {
         "sweep.states.mul_(1 + torch.randn_like(sweep.states) / 1e6)",
         "to run",
     ),
-    "sentinel": ("sentinel_lstm", "sweep.s.mul_(1.001)", "in sentinel_lstm, output 2 is wrong"),
+    "sentinel": (
+        "sentinel_lstm",
+        "sweep.s is None or sweep.s.mul_(1.001)",
+        "in sentinel_lstm, output 2 is wrong",
+    ),
     "alpha": (
         "adaptive_attention",
         "sweep.alpha.mul_(1.001)",
@@ -141,6 +149,24 @@ def test_doctor_checks_and_times_each_usable_backend(cli, monkeypatch, request, 
         assert backend["passed"] if backend["usable"] else backend["reason"]
 
 
+@pytest.mark.parametrize("preset", PRESETS)
+def test_doctor_and_train_check_every_op_that_a_preset_launches(preset):
+    model = tiny_model(preset, dtype=torch.float32)
+    features, regions = tiny_features(3).float(), tiny_regions(3)
+    captions = PackedCaptions.pack(CAPTIONS)
+    with (
+        CPU_BACKEND.active(),
+        mock.patch.object(dispatch, "trusted_backend", wraps=dispatch.trusted_backend) as asked,
+    ):
+        model(features, captions, regions)
+        beam_search(model, features, DecodingConfig(beam=2, max_words=3), regions)
+    launched = {call.args[0] for call in asked.call_args_list}
+
+    run, batch = mock.Mock(recipe=PRESETS[preset]), mock.Mock(inputs=features, captions=captions)
+    for names in (Workload.ops, trial.workload_of(run, batch).ops):
+        assert launched <= {sample_call(name, SMALL).op for name in names}
+
+
 def test_doctor_reports_a_crash_and_goes_on(cli, sabotage, monkeypatch):
     monkeypatch.setattr(doctor, "BACKENDS", ("cpu", "cuda"))
     sabotage(CRASH)
@@ -169,6 +195,8 @@ def test_doctor_advises_cuda_where_it_is_right_and_faster(monkeypatch, triton, c
     report = doctor.diagnose(torch.device("cuda", 0))
     assert report["auto"] == auto
     assert ("2.0x as fast: set GRIDLSTM_BACKEND=cuda" in doctor.describe(report)) == advised
+    times = [f"{took * 1e3:.2f}" for took in (triton, cuda) if took]
+    assert doctor.describe(report).splitlines()[-1].split() == ["lstm", *times]
 
 
 @pytest.fixture
