@@ -62,12 +62,11 @@ bench: $(INSTALLED)
 	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --benchmark-json=build/bench.json
 	$(BIN)/python benchmarks/report.py build/bench.json
 
-# Needs no network: it uses .venv if there is one, and otherwise $(PYTHON), which must have
-# torch, pytest and hypothesis. PARTS picks some of the parts, and OUT the folder of the report.
-# Only the .venv of `make demo`, which lacks those two, is completed first.
+# Needs no network: it uses .venv if there is one, and otherwise $(PYTHON). Only the .venv of
+# `make demo`, which lacks pytest, is completed first. docs/gpu.md explains the variables.
 gpu-check: $(if $(wildcard $(INSTALLED_FOR_DEMO)),$(INSTALLED))
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tests/gpu_check.py $(PARTS) \
-		--out "$(or $(OUT),build/gpu-check)"
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tests/gpu_check $(PARTS) \
+		--out "$(or $(OUT),build/gpu-check)" $(if $(DATA),--data "$(DATA)") $(OPTIONS)
 
 clean:
 	rm -rf build dist gridlstm.egg-info gridlstm/*.so gridlstm/_build.json gridlstm/_build_*.log

@@ -8,12 +8,7 @@ from measure import DEVICE, FUSED, checked
 from timm.models.sequencer import LSTM2d
 
 import gridlstm
-
-
-def with_backward(layer, x, d_out, backend="auto"):
-    with gridlstm.use_backend(backend):
-        out = layer(x)
-    return [out.detach(), *torch.autograd.grad(out, [x, *layer.parameters()], d_out)]
+from support.with_backward import with_backward
 
 
 @pytest.mark.parametrize(("B", "side", "C", "H"), [(8, 14, 96, 32), (8, 28, 192, 48)])

@@ -128,6 +128,7 @@ def test_training_on_the_cpu_kernels_follows_the_reference(name, target):
     follows_the_reference(name, target)
 
 
+@pytest.mark.run_first(5)
 @on(FUSED[1:])
 @pytest.mark.parametrize(
     "name",

@@ -82,6 +82,7 @@ def recorder(target, monkeypatch):
         monkeypatch.setattr(graphs, "Recorder", TapeRecorder)
 
 
+@pytest.mark.run_first(1)
 @on_graphs
 @pytest.mark.usefixtures("recorder")
 def test_graphs_take_turns_in_half_precision_and_follow_the_seed(target):
@@ -103,6 +104,7 @@ def test_graphs_take_turns_in_half_precision_and_follow_the_seed(target):
     assert (other - first).norm() > 0.1 * first.norm()
 
 
+@pytest.mark.run_first(1)
 @on_graphs
 @pytest.mark.usefixtures("recorder")
 @pytest.mark.parametrize("name", ["bigrid", "adaptive", "gr-lstm2-sp", FULL_MODEL])

@@ -235,6 +235,7 @@ def test_the_first_use_may_come_under(prefer, checks, first_call):
     assert_close(found, layer(x))
 
 
+@pytest.mark.run_first(3)
 @on(FUSED if ON_GPU else [CPU])
 @pytest.mark.parametrize("op", [op.call.name for op in OPS])
 @pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])

@@ -95,6 +95,7 @@ def test_diagonals_longer_than_the_cells_that_wait_for_their_sums(target, mode):
     )
 
 
+@pytest.mark.run_first(4)
 @on([CPU, *(target for target in NATIVE if target.backend != "cpu")])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("side", "H"), [(7, 128), (14, 256)] if ON_GPU else [(7, 128)])

@@ -16,7 +16,11 @@ from support.problems import (
 )
 from support.targets import CUDA_PATHS, ON_GPU, on
 
-pytestmark = [pytest.mark.skipif(not ON_GPU, reason="needs a GPU"), on([TRITON, *CUDA_PATHS])]
+pytestmark = [
+    pytest.mark.run_first(2),
+    pytest.mark.skipif(not ON_GPU, reason="needs a GPU"),
+    on([TRITON, *CUDA_PATHS]),
+]
 
 
 def make_step(device):

@@ -46,6 +46,7 @@ def test_sizes_beyond_a_cache_block(target):
     assert_matches_equations("sentinel_lstm", lstm_problem(101, 2, 20, 131), target)
 
 
+@pytest.mark.run_first(4)
 @on([target for target in NATIVE if target.isa not in ("avx512", "portable")])
 @pytest.mark.parametrize("mode", MODES if ON_GPU else ["float32"])
 def test_the_papers_size(target, mode):

@@ -31,13 +31,14 @@ def assert_matches_equations(op, problem, target, mode="float32", layout=None):
         return layout(tensor.detach()).requires_grad_(tensor.requires_grad) if layout else tensor
 
     given = map_tensors(arranged, move(problem, target.device, dtype, True))
-    exact = move(given, "cpu", torch.float64, True)
+    exact = move(given, target.device, torch.float64, True)  # at 14×14, a CPU would take minutes
     expected = tree_leaves(getattr(equations, op)(**exact))
     generator = torch.Generator().manual_seed(1)
     d_out = [torch.randn(result.shape, generator=generator).to(dtype) for result in expected]
+    d_out = [d.to(target.device) for d in d_out]
     with target.active(), tensor_float_32(target.device) if precision else contextlib.nullcontext():
         out = tree_leaves(function(**given))
-        found = gradients(out, given, [arranged(d.to(target.device)) for d in d_out])
+        found = gradients(out, given, list(map(arranged, d_out)))
         with torch.no_grad():
             unsaved = tree_leaves(function(**given))
 

@@ -113,7 +113,7 @@ def adaptive_attention(query, keys, values, weight, *, sentinel=None, sentinel_k
     (B, Q, _), N = query.shape, keys.shape[1]
     contexts, alphas = [], []
     for b in range(B):
-        seen = torch.arange(N) if mask is None else mask[b].nonzero()[:, 0]
+        seen = torch.arange(N, device=keys.device) if mask is None else mask[b].nonzero()[:, 0]
         for q in range(Q):
             z = (keys[b, seen] + query[b, q]).tanh() @ weight
             alpha = z.softmax(0)

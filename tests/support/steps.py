@@ -21,6 +21,7 @@ from support.tiny_models import without_dropout
 IMAGES, WORDS = 10, 2500
 FULL_MODEL = "bigr-bilstm2-sp-rg-resnet"
 FEATURES = {"bigrid": (7, 7, 2048), FULL_MODEL: (14, 14, 1024), "adaptive": (7, 7, 2048)}
+TINY_WIDTHS = {"input_size": 16, "grid_hidden_size": 8, "decoder_size": 16}
 
 
 def random_words(count):
@@ -35,15 +36,19 @@ def random_captions(images):
 class Steps:
     """One preset with its batches. Every step that it makes starts from the same weights.
 
-    Timed steps take the batches in turn. All else uses the first.
+    Timed steps take the batches in turn. All else uses the first. The batches and the weights are
+    the same in every process, so that two runs compare.
     """
 
-    def __init__(self, preset, device, shape=None, images=IMAGES, batches=1):
+    @torch.random.fork_rng(devices=[])
+    def __init__(self, preset, device, shape=None, images=IMAGES, batches=1, widths=None):
+        torch.default_generator.manual_seed(0)
         shape, self.recipe, self.device = shape or FEATURES[preset], PRESETS[preset], device
         self.batches = [random_captions(images) for _ in range(batches)]
         self.captions = self.batches[0]
         self.features = torch.randn(images, *shape).relu().to(device)
-        self.model = build_model(self.recipe.model, shape[2], WORDS).to(device)
+        config = dataclasses.replace(self.recipe.model, **widths or {})
+        self.model = build_model(config, shape[2], WORDS).to(device)
         self.regions = None
         if self.recipe.model.needs_regions:
             boxes = torch.rand(images, 10, 2, 2).sort(2).values.flatten(2).tolist()

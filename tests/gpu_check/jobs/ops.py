@@ -1,0 +1,109 @@
+"""Jobs that go through every op."""
+
+import functools
+
+import torch
+
+from gridlstm._diagnostics import (
+    TOLERANCE,
+    Workload,
+    dtype_of,
+    fault,
+    matmul_precision,
+    sample_call,
+)
+from gridlstm._ops import first_use
+from support.backends import Target
+from support.compare import MODES, assert_matches_equations
+from support.problems import (
+    EVERY_EXTRA,
+    adaptive_problem,
+    attention_problem,
+    grid_problem,
+    lstm_problem,
+)
+from support.targets import CUDA_PATHS
+from support.word_ops import BIGRID, loop_problem
+
+WRONG = ", WITH WRONG RESULTS"  # ends the title of work that is timed though it failed its check
+TINY = Workload(2, 2, 2, 3, 16, 16, words=2, attention_size=16)
+_GRIDS = ("grid_lstm", "attention_grid_lstm")
+_DECODER = ("packed_lstm", "spatial_attention", "word_loop")
+_ADAPTIVE = ("sentinel_lstm", "lstm", "adaptive_attention")
+PAPERS_SIZES = [
+    Workload(50, 50, 7, 7, 256, 128, ops=_GRIDS),
+    Workload(50, 50, 14, 14, 512, 256, ops=_GRIDS),
+    Workload(10, 50, 14, 14, 512, 256, ops=_DECODER, attention_size=512),
+    Workload(80, 80, 7, 7, 1024, 512, ops=_ADAPTIVE, words=18, attention_size=512),
+]
+
+
+def skip_first_use_checks():
+    """For a job with its own: that one would refuse to run a wrong backend, and so to time it."""
+    first_use.CHECKED_DEVICES = ()
+
+
+def assert_right(call, backend, precision):
+    reason = fault(call, backend, TOLERANCE[precision])
+    assert reason is None, reason
+
+
+def _precisions(job):
+    """Triton compiles every kernel again for each, and its tests cover the others."""
+    return MODES if job.backend == "cuda" else (job.precision,)
+
+
+def usable(job):
+    print(job.backend, "can run on", job.device)
+
+
+def timing(job):
+    print("Forward with backward, medians in ms. Sizes are batch, grid side, input and hidden.")
+    for workload in [TINY] if job.quick else PAPERS_SIZES:
+        sizes = f"{workload.images}, {workload.rows}, {workload.input_size}, {workload.hidden_size}"
+        for op in workload.ops:
+            sample = sample_call(op, workload)
+            for precision in _precisions(job):
+                title = f"{op:<19} {sizes:<16} {precision:<8}"
+                with job.attempt(title), matmul_precision(precision):
+                    _time(job, title, sample.to(job.device, dtype_of(precision)), precision)
+
+
+def _time(job, title, call, precision):
+    is_right = job.passes(title, lambda: assert_right(call, job.backend, precision))
+    works = {name: functools.partial(call.run, name) for name in (job.backend, "reference")}
+    times = job.time(title, works)
+    columns = [f"{name} {seconds * 1e3:8.2f}" for name, seconds in times.items()]
+    if len(times) == len(works):
+        columns.append(f"{times['reference'] / times[job.backend]:5.1f}x")
+    print(title, "  ".join(columns) + ("" if is_right else WRONG))
+
+
+def small(job):
+    """For the sanitizers: every kernel and launch path, at sizes that fill no tile."""
+    skip_first_use_checks()
+    targets = CUDA_PATHS if job.backend == "cuda" else [Target(job.backend)]
+    for target in targets:
+        for precision in dict.fromkeys(["float32", *_precisions(job)]):
+            for H in (20, 72):
+                for op, problem in _small_problems(H, precision).items():
+                    with job.attempt(f"{op} on {target} in {precision}, at hidden {H}"):
+                        assert_matches_equations(op, problem, target, precision)
+            print(f"{target} has run every op in {precision}")
+    if job.backend == "cuda":  # so deep that even an H100 reads the weights in windows
+        assert_matches_equations("grid_lstm", grid_problem(2, 2, 2, 8, 328, 1), targets[1])
+
+
+def _small_problems(H, precision):
+    # At the larger size, the terms of score_bias's one gradient cancel so far that not even the
+    # reference keeps its relative accuracy in bfloat16.
+    parts = BIGRID if (H, precision) == (72, "bfloat16") else BIGRID | {"score_bias"}
+    images = torch.tensor([1, 1]) if H == 20 else None
+    return {
+        "grid_lstm": grid_problem(3, 2, 3, 8, H, 2, extras=EVERY_EXTRA),
+        "attention_grid_lstm": attention_problem(2, 3, 3, 2, H, images=images, readout="edges"),
+        "sentinel_lstm": lstm_problem(35, 3, 8, H),
+        "lstm": lstm_problem(3, 2, 8, H, gates=4),
+        "adaptive_attention": adaptive_problem(2, 9, 35, H, 2 * H),
+        "word_loop": loop_problem(2, [3, 2, 1], 2, 3, 2 * H, H, parts),
+    }

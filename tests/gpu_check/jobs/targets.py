@@ -1,0 +1,200 @@
+"""Jobs that measure the rows of the GPU's targets in docs/benchmarks.md."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+import gridlstm
+from gpu_check.jobs.job import print_figure
+from gpu_check.jobs.ops import TINY, WRONG, assert_right, skip_first_use_checks
+from gridlstm._diagnostics import Workload, sample_call
+from gridlstm._diagnostics.timing import seconds
+from support.accuracy import assert_close
+from support.replays import replayed
+from support.steps import FULL_MODEL, TINY_WIDTHS, Steps
+from support.with_backward import with_backward
+
+# Batch, grid side, channels and hidden size.
+VISION_SIZES = [(64, 56, 64, 16), (64, 14, 96, 32), (64, 28, 192, 64)]
+
+
+@dataclasses.dataclass
+class Race:
+    """The job's backend against baselines.
+
+    Attributes:
+        works: a function for the backend and for each baseline, by name.
+        check: raises if the backend is wrong.
+        capture: makes the replay of a work, from its name. By default, of that very function.
+        flops: for a baseline with less arithmetic, its share. It is then compared by its rate.
+    """
+
+    title: str
+    works: dict[str, Callable]
+    check: Callable
+    capture: Callable | None = None
+    flops: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+def run_races(job, races):
+    """All plain launches come before any graph, since a failed capture can spoil the process.
+
+    Returns the backend's work in the last race, and its name: the replay, if there is one.
+    """
+    skip_first_use_checks()
+    for race in races:
+        if not job.passes(f"{race.title}: the results", race.check):
+            race.title += WRONG
+        _time(job, race, race.works, job.backend)
+    name, works = job.backend, race.works
+    for race in races if job.graph else ():
+        name, works = f"{job.backend} ({job.graph})", dict(race.works)
+        for plain, work in race.works.items():
+            with job.attempt(f"{race.title}: capturing {plain}"):
+                replay = race.capture(plain) if race.capture else replayed(work, job.device)
+                works[f"{plain} ({job.graph})"] = replay
+        _time(job, race, works, name)
+    return (name, works[name]) if name in works else (job.backend, works[job.backend])
+
+
+def _time(job, race, works, fused):
+    times = job.time(race.title, works)
+    print(race.title, *(f"  {name:<36} {t * 1e3:9.2f} ms" for name, t in times.items()), sep="\n")
+    if fused not in times:
+        return
+    ratios = []
+    for name, took in times.items():
+        plain = name.removesuffix(f" ({job.graph})")
+        if plain != job.backend:
+            rate = "the FLOP rate of " if plain in race.flops else ""
+            ratios.append(f"{took / race.flops.get(plain, 1) / times[fused]:.2f}x {rate}{name}")
+    print_figure(race.title, fused, "; ".join([f"{times[fused] * 1e3:.2f} ms", *ratios]))
+
+
+def step(job):
+    """A training step of the full model with its optimizer, and a profile of it."""
+    tiny = {"shape": (2, 2, 8), "images": 1, "widths": TINY_WIDTHS} if job.quick else {}
+    steps, precision = Steps(FULL_MODEL, job.device, **tiny), job.precision
+    counts = steps.captions.counts
+    print(f"{counts[0]} captions have {sum(counts)} positions, and the longest {len(counts)}.")
+
+    def capture(backend):
+        if backend == job.backend and not job.passes(
+            "the gradients of a replay", lambda: steps.checked([backend], precision, graphed=True)
+        ):
+            race.title = race.title.removesuffix(WRONG) + WRONG
+        return steps.graphed(backend, precision)
+
+    race = Race(
+        f"a step of the full model, {precision}",
+        {name: steps.eager(name, precision) for name in (job.backend, "reference")},
+        lambda: steps.checked([job.backend], precision),
+        capture,
+    )
+    name, work = run_races(job, [race])
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * job.on_gpu]
+    with profile(activities=activities) as profiler:
+        seconds(work, job.device)  # which waits for the GPU
+    order = "self_device_time_total" if job.on_gpu else "self_cpu_time_total"
+    print(f"\nThe profile of one step on {name}:")
+    print(profiler.key_averages().table(order, row_limit=40, max_name_column_width=100))
+
+
+def _op_race(job, op, workload, sizes):
+    call = sample_call(op, workload).to(job.device, job.dtype)
+    works = {name: functools.partial(call.run, name) for name in (job.backend, "reference")}
+    check = functools.partial(assert_right, call, job.backend, job.precision)
+    return call, Race(f"{op} {sizes}, with backward, {job.precision}", works, check)
+
+
+def _grid_race(job):
+    w = TINY if job.quick else Workload(50, 50, 14, 14, 512, 256)
+    sizes = f"{w.images}, {w.rows}×{w.cols}, {w.input_size}, {w.hidden_size}"
+    return _op_race(job, "grid_lstm", w, sizes)
+
+
+def grid(job):
+    run_races(job, [_grid_race(job)[1]])
+
+
+def compiled(job):
+    call, race = _grid_race(job)
+    op = copy.copy(call.op)
+    op.reference = torch.compile(op.reference, backend="eager" if job.quick else "inductor")
+    call = call._replace(op=op)
+    with job.attempt("the compiled reference"):
+        assert_right(call, "reference", job.precision)
+        race.works["compiled reference"] = functools.partial(call.run, "reference")
+    run_races(job, [race])
+
+
+def _cudnn_works(job, name, layer, x, d_out):
+    """A layer of nn.LSTM's, in the job's precision and on a GPU in float16 too.
+
+    torch gives bfloat16 only to a recent cuDNN, and then copies the weights in every call.
+    """
+    dtypes = {name: job.dtype}
+    if job.on_gpu and job.dtype != torch.float16:
+        dtypes[f"{name} in float16"] = torch.float16
+    return {
+        name: functools.partial(
+            with_backward,
+            copy.deepcopy(layer).to(job.device, dtype),
+            x.detach().to(dtype).requires_grad_(),
+            d_out.to(dtype),
+        )
+        for name, dtype in dtypes.items()
+    }
+
+
+def sentinel(job):
+    w = TINY if job.quick else Workload(captions=80, words=18, input_size=1024, hidden_size=512)
+    sizes = f"{w.captions}, {w.words} words, {w.input_size}, {w.hidden_size}"
+    call, race = _op_race(job, "sentinel_lstm", w, sizes)
+    # Time-major, which cuDNN takes without a copy.
+    x, d_h = (t.transpose(0, 1).contiguous() for t in (call.tensors["x"], call.d_results[0]))
+    theirs = _cudnn_works(job, "nn.LSTM", nn.LSTM(w.input_size, w.hidden_size), x, d_h)
+    race.works |= theirs
+    race.flops = dict.fromkeys(theirs, 4 / 5)  # it has four gates of the five
+    run_races(job, [race])
+
+
+def vision(job):
+    torch.backends.cudnn.benchmark = True  # so that the convolution takes its fastest algorithm
+    all_sizes = [(2, 3, 8, 16)] if job.quick else VISION_SIZES
+    run_races(job, [_vision_race(job, *sizes) for sizes in all_sizes])
+
+
+def _vision_race(job, B, side, C, H):
+    """All get channels-last memory, which is the only kind that LSTM2d takes."""
+    x, d_out = torch.randn(2, B, side, side, C).to(job.device, job.dtype)
+    image, d_image = x.permute(0, 3, 1, 2).requires_grad_(), d_out.permute(0, 3, 1, 2)
+    layer = gridlstm.GridLSTM2d(C, C, H).to(job.device, job.dtype)
+    ours = functools.partial(with_backward, layer, image, d_image, job.backend)
+
+    def check():
+        exact = (
+            copy.deepcopy(layer).float(),
+            image.detach().float().requires_grad_(),
+            d_image.float(),
+        )
+        names = ["the output", "the gradient of x", *dict(layer.named_parameters())]
+        for name, *pair in zip(names, ours(), with_backward(*exact, "reference"), strict=True):
+            assert_close(*pair, name)
+
+    title = f"GridLSTM2d {B}, {side}×{side}, {C}, {H}, with backward, {job.precision}"
+    works = {job.backend: ours}
+    with job.attempt("timm's LSTM2d"):
+        from timm.models.sequencer import LSTM2d
+
+        works |= _cudnn_works(job, "LSTM2d", LSTM2d(C, H), x, d_out)
+    conv = nn.Conv2d(C, C, 3, padding=1).to(
+        job.device, job.dtype, memory_format=torch.channels_last
+    )
+    works["3×3 convolution"] = functools.partial(with_backward, conv, image, d_image)
+    return Race(title, works, check)
