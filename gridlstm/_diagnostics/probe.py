@@ -8,6 +8,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,9 +23,11 @@ _CRASHED = "it crashed"
 
 # The parent's sys.path, so that the child imports this very package and not a clone in its folder.
 _CHILD = """
-import json, sys
+import json, os, sys
+parent = os.getppid()
 sys.path[:] = json.loads(sys.argv[1])
-from gridlstm._diagnostics.probe import answer
+from gridlstm._diagnostics.probe import answer, exit_with_parent
+exit_with_parent(parent)
 answer(sys.argv[2])
 """
 
@@ -79,6 +83,17 @@ def _progress(stages: Stages, device: torch.device, *arguments: Any) -> Iterator
         yield Outcome(results, raised(error))
     else:
         yield Outcome(results, None)
+
+
+def exit_with_parent(parent: int) -> None:
+    """Ends this process once that one is gone. After a kill, nothing else would free the GPU."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def answer(folder: str) -> None:

@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import os
 import re
 import shutil
+import subprocess
+import sys
 import time
 from unittest import mock
 
 import pytest
 import torch
+from filelock import FileLock
 
 from gridlstm._backends import cpu
 from gridlstm._diagnostics import Finding, Workload, examine_in_child, probe, sample_call
@@ -131,6 +135,29 @@ def test_what_a_stopped_child_started_is_stopped_too(tmp_path):
     assert probe.run_with_limit(command, 1, tmp_path) == (None, "started\n")
     time.sleep(2)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_child_ends_when_its_parent_is_killed(tmp_path):
+    lock = FileLock(tmp_path / "lock")  # which the child holds as long as it lives
+    hang = f"""
+import filelock, time
+with filelock.FileLock({lock.lock_file!r}):
+    os.kill(parent, 9)
+    time.sleep(120)
+"""
+    parent = f"""
+import torch
+from gridlstm._diagnostics import probe
+probe._CHILD = probe._CHILD.replace("answer(sys.argv[2])", {hang!r})
+probe.run_in_child(print, torch.device("cpu"))
+"""
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    assert (
+        subprocess.run([sys.executable, "-c", parent], env=environment, cwd=tmp_path).returncode
+        == -9
+    )
+    with lock.acquire(timeout=60):
+        assert lock.is_locked
 
 
 @pytest.mark.parametrize("size", ["small", pytest.param("real", marks=pytest.mark.full)])
