@@ -13,6 +13,7 @@ SITE = ROOT / "build" / "gpu-check-site"  # the environment itself may be read-o
 BUILD = runpy.run_path(str(ROOT / "csrc" / "build.py"))
 KERNEL_NAMES = {"cuda": "gridlstm", "triton": "wd_kernel"}  # the namespace; *_fwd and *_bwd
 TRAINER_PACKAGES = ("msgspec", "chardet")  # a plain PyTorch image lacks them
+_TWO_THREADS = {"OMP_NUM_THREADS": "2"}  # for each of pytest's workers
 
 
 class Command(NamedTuple):
@@ -68,14 +69,11 @@ def commands(options, work):
         yield Command(tests, "pytest", 120 + 8 * compiling, _pytest(options, backend), _TWO_THREADS)
         yield job("timing", "ops", 35 + compiling, "ops.timing", backend)
         if is_first:
-            yield job("train", "fused", 60 + compiling, "training.fused", backend)
+            yield job("train", "fused", 100 + compiling, "training.fused", backend)
             yield job("train", "the reference beside it", 80, "training.reference", backend)
         for tool in ("memcheck", "racecheck"):
             yield _sanitized(job(tool, "small cases", 90, "ops.small", backend), backend, options)
         yield job("compiled", "grid_lstm", 150, "targets.compiled", backend)
-
-
-_TWO_THREADS = {"OMP_NUM_THREADS": "2"}
 
 
 def _build(options):
@@ -106,6 +104,9 @@ def _pytest(options, backend):
     ]
     words = [sys.executable, "-m", "pytest", "-p", "gpu_check.pytest_plugin", "-qq", "--no-summary"]
     words += ["--tb=short", "--continue-on-collection-errors", "-m", f"on_{backend}"]
+    if (backend, options.device) == ("cuda", "cuda"):  # where no test waits for a compiler
+        # A deadlock at a barrier would hold its worker for minutes.
+        words += ["-o", "faulthandler_timeout=60", "-o", "faulthandler_exit_on_timeout=true"]
     if importlib.util.find_spec("xdist") and not options.only:
         # Tests are handed out one at a time, so that they run in the plugin's order.
         words += ["-n", "auto", "--maxprocesses=8", "--maxschedchunk=1"]

@@ -57,10 +57,11 @@ def pytest_report_teststatus(report):
 
 
 def pytest_runtest_logfinish():
-    """After a fault such as an illegal access, every later test in this process would fail too."""
+    """After an illegal access or a failed capture, later tests in this process would fail too."""
     if torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
+            torch.rand(1, device="cuda")  # which raises while the generator waits for a capture
         except RuntimeError:
             os._exit(1)  # pytest-xdist starts another worker
 

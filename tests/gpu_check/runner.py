@@ -17,6 +17,7 @@ from gridlstm._diagnostics.probe import run_with_limit
 
 SECONDS = 520  # ending a process that is stuck in the driver takes 10 more: nine minutes in all
 _SECONDS_FOR_VERSIONS = 60
+_LEAST_SECONDS = 45  # for a short command too: on a new machine, loading cuDNN alone is slow
 
 
 def parse(arguments):
@@ -82,7 +83,8 @@ def run_all(commands, deadline, report, private_folders):
             return
         # Its weight counts twice, as a guess may be low. Even so, a hang leaves time for the rest.
         later = sum(other.weight for other in commands[position + 1 :])
-        limit = left * 2 * command.weight / (2 * command.weight + later)
+        share = left * 2 * command.weight / (2 * command.weight + later)
+        limit = max(share, min(_LEAST_SECONDS, left / 2))
         print(f"{command.name}: ", end="", file=sys.stderr, flush=True)
         result = run(command, limit, private_folders)
         print(f"{result.outcome}, {result.seconds} s", file=sys.stderr, flush=True)

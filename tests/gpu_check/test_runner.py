@@ -55,7 +55,7 @@ def test_a_hang_or_a_failure_hides_no_other_command(check, culprit, status):
     clock, outcomes = check(lambda words: (status if culprit in words else 0, ""))
     failures = [outcome for outcome in outcomes.values() if outcome != "passed"]
     assert (clock.status, failures) == (1, ["FAILED" if status else "TIMED OUT"])
-    assert min(clock.limits) > 10
+    assert min(clock.limits) >= 45
 
 
 def test_the_build_has_minutes_and_the_first_backend_goes_first(check):

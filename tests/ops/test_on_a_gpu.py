@@ -1,5 +1,7 @@
 """What only real hardware can show. `make gpu-check` runs these."""
 
+import gc
+
 import pytest
 import torch
 
@@ -62,6 +64,7 @@ def test_a_cuda_graph_captures_it(target):
         with torch.cuda.stream(side):
             expected = step()
         torch.cuda.synchronize()
+        gc.collect()  # freeing an earlier test's graph would end the capture
         with torch.cuda.graph(graph, stream=side):
             captured = step()
     for _ in range(2):

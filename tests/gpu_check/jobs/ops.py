@@ -49,8 +49,8 @@ def assert_right(call, backend, precision):
 
 
 def _precisions(job):
-    """Triton compiles every kernel again for each, and its tests cover the others."""
-    return MODES if job.backend == "cuda" else (job.precision,)
+    """The job's own comes first. Triton compiles anew for each, and its tests cover the others."""
+    return dict.fromkeys([job.precision, *(MODES if job.backend == "cuda" else ())])
 
 
 def usable(job):
@@ -59,14 +59,15 @@ def usable(job):
 
 def timing(job):
     print("Forward with backward, medians in ms. Sizes are batch, grid side, input and hidden.")
-    for workload in [TINY] if job.quick else PAPERS_SIZES:
-        sizes = f"{workload.images}, {workload.rows}, {workload.input_size}, {workload.hidden_size}"
-        for op in workload.ops:
-            sample = sample_call(op, workload)
-            for precision in _precisions(job):
-                title = f"{op:<19} {sizes:<16} {precision:<8}"
-                with job.attempt(title), matmul_precision(precision):
-                    _time(job, title, sample.to(job.device, dtype_of(precision)), precision)
+    samples = {}
+    for w in [TINY] if job.quick else PAPERS_SIZES:
+        sizes = f"{w.images}, {w.rows}, {w.input_size}, {w.hidden_size}"
+        samples |= {f"{op:<19} {sizes:<16}": sample_call(op, w) for op in w.ops}
+    for precision in _precisions(job):
+        for name, sample in samples.items():
+            title = f"{name} {precision:<8}"
+            with job.attempt(title), matmul_precision(precision):
+                _time(job, title, sample.to(job.device, dtype_of(precision)), precision)
 
 
 def _time(job, title, call, precision):

@@ -126,10 +126,12 @@ def compiled(job):
     call, race = _grid_race(job)
     op = copy.copy(call.op)
     op.reference = torch.compile(op.reference, backend="eager" if job.quick else "inductor")
-    call = call._replace(op=op)
+    work = functools.partial(call._replace(op=op).run, "reference")
     with job.attempt("the compiled reference"):
-        assert_right(call, "reference", job.precision)
-        race.works["compiled reference"] = functools.partial(call.run, "reference")
+        exact = call.to(job.device, torch.float64).run("reference")
+        for name, found in work().items():
+            assert_close(found, exact[name], name)
+        race.works["compiled reference"] = work
     run_races(job, [race])
 
 

@@ -19,7 +19,10 @@ from gridlstm.captioning.training.trainer import Trainer
 from gridlstm.models import PRESETS
 from support.steps import FULL_MODEL, TINY_WIDTHS
 
-LOSS_TOLERANCE = 0.01  # of an epoch's mean loss, relative to the reference's
+# At the paper's 1e-4 the first steps are chaotic: on Flickr8k, the reference's own loss differs by
+# 6% between bfloat16 and float32 within 14 of them. At this rate, an epoch's differs by 0.003%.
+_LEARNING_RATE = 1e-5
+LOSS_TOLERANCE = 0.001  # of an epoch's mean loss, relative to the reference's
 _UPDATES_ON_A_GPU = 120
 _CAPTIONED = 10
 
@@ -34,21 +37,22 @@ def reference(job):
     It captures no graph, so a fault in the replays cannot spoil both sides alike. Its batches are
     still padded as for one, which gives it the same dropout.
     """
-    with (
-        mock.patch.object(graphs, "MAX_GRAPHS", 0),
-        mock.patch.object(backend_choice, "CHECKED_DEVICES", ()),  # whose trial would capture one
-    ):
+    with mock.patch.object(graphs, "MAX_GRAPHS", 0), _without_a_trial():
         _train_and_caption(job, "reference")
-    ours, theirs = (
-        json.loads((job.work / f"{backend}.json").read_bytes())
-        for backend in (job.backend, "reference")
-    )
+    files = [job.work / f"{backend}.json" for backend in (job.backend, "reference")]
+    assert all(file.exists() for file in files), "there are not two finished runs to compare"
+    ours, theirs = (json.loads(file.read_bytes()) for file in files)
     pairs = zip(ours["losses"], theirs["losses"], strict=True)
     gaps = [abs(loss / expected - 1) for loss, expected in pairs]
     speed = ours["images a second"] / theirs["images a second"]
     measured = f"{speed:.2f}x the eager reference; the losses differ by {max(gaps):.3%} at most"
     print_figure("train", job.backend, measured)
     assert all(gap <= LOSS_TOLERANCE for gap in gaps), "the loss does not follow the reference's"
+
+
+def _without_a_trial():
+    """On a GPU, `train` first tries its backend in a child process. One such trial is enough."""
+    return mock.patch.object(backend_choice, "CHECKED_DEVICES", ())
 
 
 def _train_and_caption(job, backend):
@@ -111,6 +115,7 @@ def _train(job, backend, data, run):
     epochs = max(2, math.ceil(_UPDATES_ON_A_GPU / steps)) if job.on_gpu and not job.quick else 2
     # The paper's beam of 20 is left to `_caption`: validation would take most of the time.
     settings = {"precision": job.precision, "beam": 2, "patience": 0}
+    settings["learning_rate"] = _LEARNING_RATE
     if job.quick:
         settings |= TINY_WIDTHS | {"learning_rate": 0.003, "max_words": 8}
     if data.region_spec is None:
@@ -123,7 +128,8 @@ def _train(job, backend, data, run):
     # `_fit` is an epoch's steps, without its validation. It ends by reading the losses.
     with _timed(Trainer, "_fit") as fits, _timed(graphs.Recorder, "capture") as captures:
         _gridlstm(*train, "--model", FULL_MODEL, "--epochs", 1, *flags)
-        _gridlstm(*train, "--resume", "--epochs", epochs)
+        with _without_a_trial():
+            _gridlstm(*train, "--resume", "--epochs", epochs)
 
     last_start, last_seconds = fits[-1]
     capturing = sum(seconds for start, seconds in captures if start > last_start)
