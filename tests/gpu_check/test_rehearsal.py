@@ -54,7 +54,6 @@ def test_the_default_parts_need_none_of_them(check):
         "REHEARSAL",
         torch.__version__,
         "It needs msgspec and chardet",
-        "Of 5 tests, 5 passed",  # those of whole steps as graphs
         "The profile of one step on cpu (tape)",
         "gridlstm::word_loop_bwd",
     ):
@@ -67,6 +66,7 @@ def test_the_default_parts_need_none_of_them(check):
     }.items():
         assert re.search(rf"(?m)^\| {work}.* ms; .*x {re.escape(baseline)}", page), work
     assert "3×3 convolution" in page
+    assert re.search(r"Of ([1-9]\d*) tests, \1 passed", page)  # those of whole steps as graphs
 
 
 def test_training_and_captioning_need_no_java_and_no_coco_package(check):

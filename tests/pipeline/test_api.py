@@ -16,6 +16,7 @@ from gridlstm.captioning import Captioner, Data, Run, UserError, evaluate, prepa
 from gridlstm.captioning.cli import app
 from gridlstm.captioning.training import backend_choice
 from gridlstm.models import AdaptiveCaptioner, CaptioningModel, ModelConfig
+from support.checkout import output_of
 from support.own_features import write_features
 from support.training import assert_same_run, history, shrunk
 
@@ -193,3 +194,13 @@ def test_the_example_trains_on_a_grid_and_resumes(data, tmp_path, capsys, monkey
     out, err = capsys.readouterr()
     assert (out.count(" of 2, with validation CIDEr"), out.count("\nCIDEr ")) == (2, 2)
     assert "has finished 2 epochs" in err
+
+
+def test_the_packages_names_are_there_after_a_bare_import(tmp_path):
+    program = """
+import gridlstm.captioning as package
+assert set(package.__all__) <= set(dir(package)) and not hasattr(package, "score")
+print(package.metrics.score.__name__, package.detector_fit.__name__, package.train.__name__)
+"""
+    printed = output_of(tmp_path, sys.executable, "-c", program)
+    assert printed.split() == ["score", "gridlstm.captioning.detector_fit", "train"]

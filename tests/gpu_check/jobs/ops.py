@@ -25,7 +25,7 @@ from support.problems import (
 from support.targets import CUDA_PATHS
 from support.word_ops import BIGRID, loop_problem
 
-WRONG = ", WITH WRONG RESULTS"  # ends the title of work that is timed though it failed its check
+WRONG = ", WHICH FAILED ITS CHECK"  # ends the title of such work, which is timed all the same
 TINY = Workload(2, 2, 2, 3, 16, 16, words=2, attention_size=16)
 _GRIDS = ("grid_lstm", "attention_grid_lstm")
 _DECODER = ("packed_lstm", "spatial_attention", "word_loop")

@@ -19,8 +19,9 @@ from gridlstm.captioning.training.trainer import Trainer
 from gridlstm.models import PRESETS
 from support.steps import FULL_MODEL, TINY_WIDTHS
 
-# At the paper's 1e-4 the first steps are chaotic: on Flickr8k, the reference's own loss differs by
-# 6% between bfloat16 and float32 within 14 of them. At this rate, an epoch's differs by 0.003%.
+# At the paper's 1e-4 the first steps are chaotic: on Flickr8k, the reference's own losses in
+# bfloat16 and float32 are 9% apart by step 14. At this rate, the cpu backend's stay within 0.01%
+# for 120 steps, while sweeps that drop their input's gradient move the first epoch's by 1.3%.
 _LEARNING_RATE = 1e-5
 LOSS_TOLERANCE = 0.001  # of an epoch's mean loss, relative to the reference's
 _UPDATES_ON_A_GPU = 120
