@@ -21,7 +21,7 @@ body:
     attributes:
       label: The report of `make gpu-check`
       description: >-
-        It takes ten minutes at most. Drag `build/gpu-check/report.md` here; it names your GPU, driver and
+        It takes nine minutes at most. Drag `build/gpu-check/report.md` here; it names your GPU, driver and
         versions. Without a checkout, the plot from `examples/gpu.ipynb` will do.
   - type: textarea
     id: notes
