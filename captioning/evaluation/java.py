@@ -90,18 +90,8 @@ def meteor(references: Texts, candidates: Texts) -> float:
             """The inherited one waits for a lock that an error leaves taken."""
 
     jar = Path(wrapper.__file__).with_name(wrapper.METEOR_JAR)
-    command = [
-        *_java_command(),
-        "-Xmx2G",
-        "-jar",
-        str(jar),
-        "-",
-        "-",
-        "-stdio",
-        "-l",
-        "en",
-        "-norm",
-    ]
+    arguments = ["-Xmx2G", "-jar", str(jar), "-", "-", "-stdio", "-l", "en", "-norm"]
+    command = [*_java_command(), *arguments]
     seconds = _SECONDS_TO_START + _SECONDS_A_CAPTION * sum(map(len, references.values()))
     with tempfile.TemporaryFile() as stderr:  # a pipe that nobody reads would fill, and block it
         process = subprocess.Popen(

@@ -28,10 +28,11 @@ class Race:
     """The job's backend against baselines.
 
     Attributes:
-        works: a function for the backend and for each baseline, by name.
+        works: a function for the backend and for each baseline, by name. Their replays join them.
         check: raises if the backend is wrong.
         capture: makes the replay of a work, from its name. By default, of that very function.
         flops: for a baseline with less arithmetic, its share. It is then compared by its rate.
+        is_right: whether the backend has passed its checks so far.
     """
 
     title: str
@@ -39,32 +40,31 @@ class Race:
     check: Callable
     capture: Callable | None = None
     flops: dict[str, float] = dataclasses.field(default_factory=dict)
+    is_right: bool = True
 
 
 def run_races(job, races):
-    """All plain launches come before any graph, since a failed capture can spoil the process.
-
-    Returns the backend's work in the last race, and its name: the replay, if there is one.
-    """
+    """All plain launches come before any graph, since a failed capture can spoil the process."""
     skip_first_use_checks()
     for race in races:
-        if not job.passes(f"{race.title}: the results", race.check):
-            race.title += WRONG
-        _time(job, race, race.works, job.backend)
-    name, works = job.backend, race.works
+        race.is_right = job.passes(f"{race.title}: the results", race.check)
+        _time(job, race, job.backend)
     for race in races if job.graph else ():
-        name, works = f"{job.backend} ({job.graph})", dict(race.works)
-        for plain, work in race.works.items():
+        for plain, work in list(race.works.items()):
             with job.attempt(f"{race.title}: capturing {plain}"):
                 replay = race.capture(plain) if race.capture else replayed(work, job.device)
-                works[f"{plain} ({job.graph})"] = replay
-        _time(job, race, works, name)
-    return (name, works[name]) if name in works else (job.backend, works[job.backend])
+                race.works[_replay_name(job, plain)] = replay
+        _time(job, race, _replay_name(job, job.backend))
 
 
-def _time(job, race, works, fused):
-    times = job.time(race.title, works)
-    print(race.title, *(f"  {name:<36} {t * 1e3:9.2f} ms" for name, t in times.items()), sep="\n")
+def _replay_name(job, name):
+    return f"{name} ({job.graph})"
+
+
+def _time(job, race, fused):
+    title = race.title if race.is_right else race.title + WRONG
+    times = job.time(title, race.works)
+    print(title, *(f"  {name:<36} {t * 1e3:9.2f} ms" for name, t in times.items()), sep="\n")
     if fused not in times:
         return
     ratios = []
@@ -73,7 +73,7 @@ def _time(job, race, works, fused):
         if plain != job.backend:
             rate = "the FLOP rate of " if plain in race.flops else ""
             ratios.append(f"{took / race.flops.get(plain, 1) / times[fused]:.2f}x {rate}{name}")
-    print_figure(race.title, fused, "; ".join([f"{times[fused] * 1e3:.2f} ms", *ratios]))
+    print_figure(title, fused, "; ".join([f"{times[fused] * 1e3:.2f} ms", *ratios]))
 
 
 def step(job):
@@ -84,10 +84,9 @@ def step(job):
     print(f"{counts[0]} captions have {sum(counts)} positions, and the longest {len(counts)}.")
 
     def capture(backend):
-        if backend == job.backend and not job.passes(
-            "the gradients of a replay", lambda: steps.checked([backend], precision, graphed=True)
-        ):
-            race.title = race.title.removesuffix(WRONG) + WRONG
+        if backend == job.backend:
+            check = functools.partial(steps.checked, [backend], precision, graphed=True)
+            race.is_right &= job.passes("the gradients of a replay", check)
         return steps.graphed(backend, precision)
 
     race = Race(
@@ -96,10 +95,12 @@ def step(job):
         lambda: steps.checked([job.backend], precision),
         capture,
     )
-    name, work = run_races(job, [race])
+    run_races(job, [race])
+    replay = _replay_name(job, job.backend)
+    name = replay if replay in race.works else job.backend
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * job.on_gpu]
     with profile(activities=activities) as profiler:
-        seconds(work, job.device)  # which waits for the GPU
+        seconds(race.works[name], job.device)  # which waits for the GPU
     order = "self_device_time_total" if job.on_gpu else "self_cpu_time_total"
     print(f"\nThe profile of one step on {name}:")
     print(profiler.key_averages().table(order, row_limit=40, max_name_column_width=100))

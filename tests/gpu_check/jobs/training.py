@@ -12,12 +12,11 @@ from gpu_check.jobs.job import print_figure
 from gridlstm.captioning import Captioner, Data, Run, cli, prepare_data
 from gridlstm.captioning.backbone.network import PIXEL_PATCH, PIXELS
 from gridlstm.captioning.cli.scenes import write_scenes
-from gridlstm.captioning.runs.run import LAST
-from gridlstm.captioning.runs.weights import read_tensors
 from gridlstm.captioning.training import backend_choice, graphs
 from gridlstm.captioning.training.trainer import Trainer
 from gridlstm.models import PRESETS
 from support.steps import FULL_MODEL, TINY_WIDTHS
+from support.training import history
 
 # At the paper's 1e-4 the first steps are chaotic: on Flickr8k, the reference's own losses in
 # bfloat16 and float32 are 9% apart by step 14. At this rate, the cpu backend's stay within 0.01%
@@ -135,7 +134,7 @@ def _train(job, backend, data, run):
     last_start, last_seconds = fits[-1]
     capturing = sum(seconds for start, seconds in captures if start > last_start)
     rate = images / (last_seconds - capturing)
-    losses = [epoch["loss"] for epoch in read_tensors(Run.open(run), LAST)[1]]
+    losses = [epoch["loss"] for epoch in history(run)]
     results = {"losses": losses, "images a second": rate}
     (job.work / f"{backend}.json").write_text(json.dumps(results), "utf-8")
 
