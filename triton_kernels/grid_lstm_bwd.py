@@ -20,6 +20,7 @@ from gridlstm.triton_kernels.common import (
     tanh,
     to_image,
 )
+from gridlstm.triton_kernels.saved_gates import restore_sigmoid, restore_tanh
 
 
 @triton.jit
@@ -126,10 +127,11 @@ def grid_lstm_bwd_kernel(
                 saved = ((direction_cells + cell) * 2 + axis)[:, None]
                 gate = saved * (G * H) + unit[None, :]
                 c_before = load_float(c_in + saved * H + unit[None, :], read)
-                g = load_float(gates + gate + (G - 2) * H, read)
-                o = load_float(gates + gate + (G - 1) * H, read)
+                g = restore_tanh(gates + gate + (G - 2) * H, read)
+                o = restore_sigmoid(gates + gate + (G - 1) * H, read)
                 if G == 4:
-                    i, f = load_float(gates + gate, read), load_float(gates + gate + H, read)
+                    i = restore_sigmoid(gates + gate, read)
+                    f = restore_sigmoid(gates + gate + H, read)
                 else:
                     i = load_float(alpha + cell, is_cell)[:, None]
                     f = 1.0 - i

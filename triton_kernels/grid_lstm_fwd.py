@@ -20,6 +20,7 @@ from gridlstm.triton_kernels.common import (
     tanh,
     to_image,
 )
+from gridlstm.triton_kernels.saved_gates import save_sigmoid, save_tanh
 
 
 @triton.jit
@@ -172,10 +173,10 @@ def grid_lstm_fwd_kernel(
                     saved = (saved_cell * 2 + axis)[:, None]
                     to = gates + saved * (G * H) + unit[None, :]
                     if G == 4:
-                        tl.store(to, i, mask=tile)
-                        tl.store(to + H, f, mask=tile)
-                    tl.store(to + (G - 2) * H, g, mask=tile)
-                    tl.store(to + (G - 1) * H, o, mask=tile)
+                        save_sigmoid(to, i, tile)
+                        save_sigmoid(to + H, f, tile)
+                    save_tanh(to + (G - 2) * H, g, tile)
+                    save_sigmoid(to + (G - 1) * H, o, tile)
                     h_before = tl.load(h_read + h_offset, mask=tile)
                     tl.store(h_in + saved * H + unit[None, :], h_before, mask=tile)
                     tl.store(c_in + saved * H + unit[None, :], c_before, mask=tile)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from gridlstm.triton_kernels.common import dot, load_float, sigmoid, tanh
+from gridlstm.triton_kernels.saved_gates import restore_sigmoid, restore_tanh, save_sigmoid, save_tanh
 
 # `depth` is the product's, H or G * H. Were it a constant, ptxas would unroll that loop, and spill.
 _RUNTIME_SIZES = ["B", "T", "depth", "first", "last"]
@@ -130,12 +131,12 @@ def sentinel_lstm_fwd_kernel(
             tl.store(state, h, mask=tile & (t + 1 == length))
             tl.store(state + H, c, mask=tile & (t < length))
             if c_in is not None:
-                tl.store(sums, i, mask=tile)
-                tl.store(sums + H, f, mask=tile)
-                tl.store(sums + 2 * H, g, mask=tile)
-                tl.store(sums + 3 * H, o, mask=tile)
+                save_sigmoid(sums, i, tile)
+                save_sigmoid(sums + H, f, tile)
+                save_tanh(sums + 2 * H, g, tile)
+                save_sigmoid(sums + 3 * H, o, tile)
                 if G == 5:
-                    tl.store(sums + 4 * H, fifth, mask=tile)
+                    save_sigmoid(sums + 4 * H, fifth, tile)
         tl.debug_barrier()  # the next step reads what other threads of this program wrote
 
 
@@ -190,8 +191,9 @@ def sentinel_lstm_bwd_kernel(
             dh += load_float(state, tile & (t + 1 == length))
             if d_h is not None:
                 dh += load_float(d_h + at, live)
-            i, f = load_float(gates + gate, live), load_float(gates + gate + H, live)
-            g, o = load_float(gates + gate + 2 * H, live), load_float(gates + gate + 3 * H, live)
+            i, f = restore_sigmoid(gates + gate, live), restore_sigmoid(gates + gate + H, live)
+            g = restore_tanh(gates + gate + 2 * H, live)
+            o = restore_sigmoid(gates + gate + 3 * H, live)
             c_before = load_float(c_in + at, live)
             tanh_c = tanh(f * c_before + i * g)
             d_tanh = dh * o
@@ -199,7 +201,7 @@ def sentinel_lstm_bwd_kernel(
             if G == 5:
                 d_fifth = tl.zeros((BLOCK_M, BLOCK_H), tl.float32)
                 if d_s is not None:
-                    fifth = load_float(gates + gate + 4 * H, live)
+                    fifth = restore_sigmoid(gates + gate + 4 * H, live)
                     ds = load_float(d_s + at, live) * fifth
                     d_tanh, d_fifth = d_tanh + ds, ds * tanh_c * (1.0 - fifth)
                 tl.store(d_gates + gate + 4 * H, d_fifth, mask=written)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from gridlstm.triton_kernels.common import load_float, sigmoid, tanh
+from gridlstm.triton_kernels.saved_gates import restore_sigmoid, restore_tanh, save_sigmoid, save_tanh
 
 _per_word = triton.jit(
     do_not_specialize=["first_ending", "continuing", "queried"],
@@ -39,9 +40,12 @@ def _store_gates(at: tl.tensor, gates: tl.tuple, mask: tl.tensor, H: tl.constexp
 def _forward(
     sums: tl.tuple, c_in: tl.tensor, gates: tl.tensor, mask: tl.tensor, H: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Stores the activations, and returns h and c."""
+    """Saves the activations, and returns h and c."""
     i, f, g, o = sigmoid(sums[0]), sigmoid(sums[1]), tanh(sums[2]), sigmoid(sums[3])
-    _store_gates(gates, (i, f, g, o), mask, H)
+    save_sigmoid(gates, i, mask)
+    save_sigmoid(gates + H, f, mask)
+    save_tanh(gates + 2 * H, g, mask)
+    save_sigmoid(gates + 3 * H, o, mask)
     c = f * c_in + i * g
     return o * tanh(c), c
 
@@ -57,7 +61,8 @@ def _backward(
     H: tl.constexpr,
 ) -> tl.tensor:
     """Stores the gradients of the sums, and returns that of c_in."""
-    i, f, g, o = _load_gates(gates, mask, H)
+    i, f = restore_sigmoid(gates, mask), restore_sigmoid(gates + H, mask)
+    g, o = restore_tanh(gates + 2 * H, mask), restore_sigmoid(gates + 3 * H, mask)
     tanh_c = tanh(f * c_in + i * g)
     dc += dh * o * (1.0 - tanh_c * tanh_c)
     di, df = dc * g * i * (1.0 - i), dc * c_in * f * (1.0 - f)

@@ -1,13 +1,13 @@
 // The gate arithmetic of one axis of a cell, on one vector of hidden units. Equation numbers are
 // those of "Image Caption Generation with Hierarchical Contextual Visual Spatial Attention".
 //
-// forward() turns the gates' sums into activations, in place, and returns c. The last gate is o,
-// and h is o * tanh(c).
+// forward() turns the gates' sums into activations, in place, and returns c. The last two gates
+// are g and o, and h is o * tanh(c).
 // backward() turns activations into the gradients of the sums, in place, and takes `d.c` back to
 // the cell's input. It computes c again, which is cheaper than having stored it.
 #pragma once
 
-#include "simd.h"
+#include "saved_gates.h"
 
 namespace gridlstm::GRIDLSTM_ISA {
 

@@ -153,7 +153,9 @@ class GridBackward : public SweepPass {
           d = {d.h + load(given, n), d.c + load(given + H, n)};
         }
         GRIDLSTM_UNROLL
-        for (int i = 0; i < G; ++i) gates[i] = load(saved + g.saved_gate(i, G, H), n);
+        for (int i = 0; i < G; ++i) {
+          gates[i] = restore_gate(saved + g.saved_gate(i, G, H), i == G - 2, n);
+        }
         Cell::backward(gates, load(c_in + axis * H + unit, n), own.alpha, d, own_d_alpha);
       }
       GRIDLSTM_UNROLL

@@ -151,7 +151,9 @@ class GridForward : public SweepPass {
       c[row] = Cell::forward(gates, c_in, sites[row].alpha), o[row] = gates[G - 1];
       if (!cell.gates) continue;
       GRIDLSTM_UNROLL
-      for (int i = 0; i < G; ++i) store(cell.gates + g.saved_gate(i, G, H), gates[i], n);
+      for (int i = 0; i < G; ++i) {
+        save_gate(cell.gates + g.saved_gate(i, G, H), gates[i], i == G - 2, n);
+      }
       store(cell.c_in + g.axis * H + g.unit, c_in, n);
       store(cell.h_in + g.axis * H + g.unit, load(states, n), n);
     }

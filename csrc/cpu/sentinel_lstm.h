@@ -147,13 +147,13 @@ class ScanForward : public ScanPass {
     if (p.s) {  // equations 9 and 10
       const Vec sentinel_gate = sigmoid(sum(4));
       store(p.s + out, sentinel_gate * tanh_c, n);
-      store(sums + 4 * H, sentinel_gate, n);
+      save_gate(sums + 4 * H, sentinel_gate, false, n);
     }
     store(p.h + out, h, n);
     store(states, h, n);
     store(states + H, c, n);
     if (p.c_in) {
-      for (int gate = 0; gate < 4; ++gate) store(sums + gate * H, gates[gate], n);
+      for (int gate = 0; gate < 4; ++gate) save_gate(sums + gate * H, gates[gate], gate == 2, n);
       store(p.c_in + row * H + unit, c_in, n);
     }
     return h;
@@ -250,11 +250,13 @@ class ScanBackward : public ScanPass {
     if (p.d_h) d.h += load(p.d_h + out, n);
 
     Vec gates[4], unused{};
-    for (int gate = 0; gate < 4; ++gate) gates[gate] = load(p.gates + at + gate * H, n);
+    for (int gate = 0; gate < 4; ++gate) {
+      gates[gate] = restore_gate(p.gates + at + gate * H, gate == 2, n);
+    }
     const Vec c_in = load(p.c_in + row * H + unit, n);
     if (G == 5) {
       const Vec tanh_c = tanh(gates[1] * c_in + gates[0] * gates[2]);
-      const Vec sentinel_gate = load(p.gates + at + 4 * H, n);
+      const Vec sentinel_gate = restore_gate(p.gates + at + 4 * H, false, n);
       const Vec d_s = p.d_s ? load(p.d_s + out, n) * sentinel_gate : Vec{};
       d.c += d_s * (1.0f - tanh_c * tanh_c);
       store(p.d_gates + at + 4 * H, d_s * tanh_c * (1.0f - sentinel_gate), n);

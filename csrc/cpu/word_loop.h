@@ -34,6 +34,16 @@ struct DecoderCellPass : PlainPass<DecoderCell> {
     for (int i = 0; i < 4; ++i) store(to + i * H, gates[i], n);
   }
 
+  GRIDLSTM_INLINE void save_gates(Stored* to, const Vec (&gates)[4], Index n) const {
+    GRIDLSTM_UNROLL
+    for (int i = 0; i < 4; ++i) save_gate(to + i * H, gates[i], i == 2, n);
+  }
+
+  GRIDLSTM_INLINE void restore_gates(Vec (&gates)[4], const Stored* from, Index n) const {
+    GRIDLSTM_UNROLL
+    for (int i = 0; i < 4; ++i) gates[i] = restore_gate(from + i * H, i == 2, n);
+  }
+
   const Index H = p.hidden, context_width = (p.leftward ? 8 : 4) * H;
 };
 
@@ -49,7 +59,7 @@ struct DecoderCellForward : DecoderCellPass {
       if (p.c_in) add_gates(gates, p.gates + at, n);
       const Vec c = LstmCell::forward(gates, p.c_in ? load(p.c_in + state, n) : Vec{}, 0.0f);
       Vec h = gates[3] * tanh(c);
-      store_gates(p.gates + at, gates, n);
+      save_gates(p.gates + at, gates, n);
       if (row < p.continuing) store(p.h + state, h, n), store(p.c + state, c, n);
       if (caption < 0) return;
       if (p.leftward) {  // one step from a zero state
@@ -57,7 +67,7 @@ struct DecoderCellForward : DecoderCellPass {
         add_gates(others, p.inputs + at, n), add_gates(others, from_context + 4 * H, n);
         const Vec other_c = LstmCell::forward(others, Vec{}, 0.0f);
         h += others[3] * tanh(other_c);
-        store_gates(p.leftward + caption * 4 * H + unit, others, n);
+        save_gates(p.leftward + caption * 4 * H + unit, others, n);
       }
       store(p.output + caption * H + unit, h, n);
     });
@@ -77,14 +87,14 @@ struct DecoderCellBackward : DecoderCellPass {
       }
       State d{d_output, Vec{}};
       if (row < p.continuing) d = {d.h + load(p.d_h + state, n), load(p.d_c + state, n)};
-      Vec gates[4] = {};
-      add_gates(gates, p.gates + at, n);
+      Vec gates[4];
+      restore_gates(gates, p.gates + at, n);
       LstmCell::backward(gates, p.c_in ? load(p.c_in + state, n) : Vec{}, 0.0f, d, unused);
       store_gates(p.d_gates + at, gates, n);
       store(p.d_c + state, d.c, n);
       if (caption < 0 || !p.leftward) return;
-      Vec others[4] = {};
-      add_gates(others, p.leftward + caption * 4 * H + unit, n);
+      Vec others[4];
+      restore_gates(others, p.leftward + caption * 4 * H + unit, n);
       d = {d_output, Vec{}};
       LstmCell::backward(others, Vec{}, 0.0f, d, unused);
       store_gates(p.d_from_context + caption * context_width + 4 * H + unit, others, n);

@@ -4,7 +4,7 @@
 // A *line* is a row of the grid on the horizontal axis (0), and a column on the vertical axis (1).
 #pragma once
 
-#include "quad.cuh"
+#include "saved_gates.cuh"
 
 namespace gridlstm::cuda {
 

@@ -123,7 +123,7 @@ class GridBackward : public GridPass<P, G, true> {
     GRIDLSTM_DEVICE float cell_backward(int unit, const Inputs& in, Quad& d_h) const {
       Quad gates[G], c_in, d_c;
       GRIDLSTM_UNROLL
-      for (int gate = 0; gate < G; ++gate) in.gates[gate].unpack(gates[gate]);
+      for (int gate = 0; gate < G; ++gate) restore_gate(in.gates[gate], gates[gate], gate == G - 2);
       in.c_in.unpack(c_in), in.d_c.unpack(d_c), in.d_h.add_to(d_h);
       if constexpr (G == 4) in.d_h_out.add_to(d_h), in.d_c_out.add_to(d_c);
 

@@ -89,7 +89,7 @@ class GridForward : public GridPass<P, G, false> {
         Floats{p.c_in}.store(saved * H + unit, in.c);
         GRIDLSTM_UNROLL
         for (int gate = 0; gate < G; ++gate) {
-          Values{p.gates}.store((saved * G + gate) * H + unit, gates[gate]);
+          save_gate(Values{p.gates}, (saved * G + gate) * H + unit, gates[gate], gate == G - 2);
         }
       }
       if (G == 4 && p.out) {

@@ -6,7 +6,7 @@
 // position -1, takes the gradient of the state that entered.
 #pragma once
 
-#include "quad.cuh"
+#include "saved_gates.cuh"
 
 namespace gridlstm::cuda {
 
@@ -147,7 +147,7 @@ struct ScanForward {
         Floats{p.c_in}.store(out, in.c);
         GRIDLSTM_UNROLL
         for (int gate = 0; gate < G; ++gate) {
-          Values{p.gates}.store(this->gate_offset(gate, unit), gates[gate]);
+          save_gate(Values{p.gates}, this->gate_offset(gate, unit), gates[gate], gate == 2);
         }
       }
     }
@@ -226,7 +226,7 @@ struct ScanBackward {
       const bool live = t < length;
       Quad gates[5], c_in, d_c, d_s;
       GRIDLSTM_UNROLL
-      for (int gate = 0; gate < 5; ++gate) in.gates[gate].unpack(gates[gate]);
+      for (int gate = 0; gate < 5; ++gate) restore_gate(in.gates[gate], gates[gate], gate == 2);
       in.c_in.unpack(c_in), in.d_c.unpack(d_c), in.d_s.unpack(d_s), in.d_h_out.add_to(d_h);
       GRIDLSTM_UNROLL
       for (int u = 0; u < kQuadUnits; ++u) {

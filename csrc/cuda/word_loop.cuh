@@ -3,6 +3,7 @@
 // lane takes four units of one prefix, and shares nothing with another.
 #pragma once
 
+#include "saved_gates.cuh"
 #include "warp.cuh"
 
 namespace gridlstm::cuda {
@@ -28,6 +29,19 @@ struct DecoderLane {
   GRIDLSTM_DEVICE void store(void* to, Index offset, const Quad (&gates)[4]) const {
     GRIDLSTM_UNROLL
     for (int i = 0; i < 4; ++i) Values{to}.store(offset + i * H + unit, gates[i]);
+  }
+
+  GRIDLSTM_DEVICE void save(void* to, Index offset, const Quad (&gates)[4]) const {
+    GRIDLSTM_UNROLL
+    for (int i = 0; i < 4; ++i) save_gate(Values{to}, offset + i * H + unit, gates[i], i == 2);
+  }
+
+  GRIDLSTM_DEVICE void restore(Quad (&gates)[4], const void* from, Index offset,
+                               bool wanted = true) const {
+    GRIDLSTM_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      restore_gate(Values{from}.packed(offset + i * H + unit, wanted), gates[i], i == 2);
+    }
   }
 
   const Index H, state, row, unit;  // `state` is the offset in (P,H)
@@ -77,12 +91,12 @@ void word_loop_cell_fwd_kernel(GRIDLSTM_ARGUMENT(DecoderCellOf<void>) p) {
   Floats{p.c_in}.load(c, own.state, p.c_in);
 
   lstm_forward(gates, c, h);
-  own.store(p.gates, at, gates);
+  own.save(p.gates, at, gates);
   if (own.row < p.continuing) Values{p.h}.store(own.state, h), Floats{p.c}.store(own.state, c);
   if (both_ways) {  // one step from a zero state
     Quad zero = {};
     lstm_forward(others, zero, h);
-    own.store(p.leftward, own.caption * 4 * own.H, others);
+    own.save(p.leftward, own.caption * 4 * own.H, others);
   }
   if (own.caption >= 0) Values{p.output}.store(own.caption * own.H + own.unit, h);
 }
@@ -95,8 +109,9 @@ void word_loop_cell_bwd_kernel(GRIDLSTM_ARGUMENT(DecoderCellOf<void>) p) {
   if (own.row >= p.rows) return;
   const bool ends = own.caption >= 0, both_ways = p.leftward && ends;
   const Index at = own.row * 4 * own.H, output = own.caption * own.H + own.unit;
-  Quad gates[4] = {}, others[4] = {}, c_in, d_output, d_h, d_c;
-  own.add(gates, p.gates, at), own.add(others, p.leftward, own.caption * 4 * own.H, both_ways);
+  Quad gates[4], others[4], c_in, d_output, d_h, d_c;
+  own.restore(gates, p.gates, at);
+  own.restore(others, p.leftward, own.caption * 4 * own.H, both_ways);
   Floats{p.c_in}.load(c_in, own.state, p.c_in);
   Values{p.d_output}.load(d_output, output, ends);
   Values{p.d_queried}.add(d_output, output, ends && own.caption < p.queried);

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gridlstm._reference.dtypes import compute_dtype
+from gridlstm._reference.dtypes import compute_dtype, for_each_step
 from gridlstm._reference.wavefront import Edges, diagonal_lengths, sweep_order
 
 
@@ -20,19 +20,19 @@ def attention_grid_lstm(
 
     inputs = projected.flatten(3).flatten(1, 2).transpose(0, 1).index_select(0, order)
     inputs = (inputs if images is None else inputs.index_select(1, images))[:, :, None]
-    weights = alpha.reshape(B * K, R * S, 1, 1).transpose(0, 1).index_select(0, order).to(compute)
+    shares = alpha.reshape(B * K, R * S, 1, 1).transpose(0, 1).index_select(0, order).to(compute)
     zeros = projected.new_zeros(1, R + S, B * K, H)
     h_edges = Edges(*zeros.split([R, S], 1))
     c_edges = Edges(*zeros.to(compute).split([R, S], 1))
-    weight = weight_hh.flatten(0, 1)
+    weights = for_each_step(weight_hh.flatten(0, 1), len(lengths))
 
     h = c = None
     last_column, last_row = [], []
     for k, (cells, share) in enumerate(
-        zip(inputs.split(lengths), weights.split(lengths), strict=True)
+        zip(inputs.split(lengths), shares.split(lengths), strict=True)
     ):
         length = lengths[k]
-        gates = F.linear(h_edges.feed(k, h).view(length, B, K, 2 * H), weight) + cells
+        gates = F.linear(h_edges.feed(k, h).view(length, B, K, 2 * H), weights[k]) + cells
         g, o = gates.to(compute).view(1, length, B * K, 2, 2, H).unbind(4)
         c = torch.lerp(c_edges.feed(k, c), g.contiguous().tanh(), share)
         h = (o.sigmoid() * c.tanh()).to(dtype)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gridlstm._reference.dtypes import compute_dtype
+from gridlstm._reference.dtypes import compute_dtype, for_each_step
 from gridlstm._reference.wavefront import Edges, diagonal_lengths, sweep_order
 from gridlstm._torch_compat import dispatch_modes, holds_values
 
@@ -59,7 +59,8 @@ def grid_lstm(
     row_h, row_c = _entering(row_state, x.new_zeros(D, R, B, H), flips)
     col_h, col_c = _entering(col_state, x.new_zeros(D, S, B, H), flips // 2)
     h_edges, c_edges = Edges(row_h, col_h), Edges(row_c.to(compute), col_c.to(compute))
-    weight = weight_hh.flatten(1, 2).transpose(1, 2)
+    weights = for_each_step(weight_hh.flatten(1, 2).transpose(1, 2), len(lengths))
+    biases = None if bias is None else for_each_step(bias.reshape(D, 1, 8 * H), len(lengths))
 
     # In place saves two copies. But vmap cannot write a batched value into a plain one, and
     # FlopCounterMode overlooks baddbmm_.
@@ -71,9 +72,9 @@ def grid_lstm(
     outputs = []
     for k, inputs in enumerate(by_diagonal(projected)):
         h_in = h_edges.feed(k, h).flatten(3).flatten(1, 2)
-        gates = product(inputs, h_in, weight)
-        if bias is not None:
-            gates = add(gates, bias.reshape(D, 1, 8 * H))
+        gates = product(inputs, h_in, weights[k])
+        if biases is not None:
+            gates = add(gates, biases[k])
         i, f, g, o = gates.to(compute).view(D, lengths[k], B, 2, 4, H).unbind(4)
         c = torch.addcmul(f.sigmoid() * c_edges.feed(k, c), i.sigmoid(), g.contiguous().tanh())
         h = (o.sigmoid() * c.tanh()).to(x.dtype)

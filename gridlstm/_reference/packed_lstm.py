@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gridlstm._reference.dtypes import compute_dtype
+from gridlstm._reference.dtypes import compute_dtype, for_each_step
 
 State = tuple[Tensor, Tensor]  # h and c
 
@@ -55,4 +55,5 @@ def lstm_steps(
 def packed_lstm(
     gates: Tensor, weight_hh: Tensor, state: Tensor | None, rows: Tensor | None, counts: list[int]
 ) -> tuple[Tensor, Tensor]:
-    return lstm_steps(gates, lambda h: F.linear(h, weight_hh), state, rows, counts)
+    weights = for_each_step(weight_hh, len(counts))
+    return lstm_steps(gates, lambda h: F.linear(h, weights.pop()), state, rows, counts)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gridlstm._reference.dtypes import compute_dtype
+from gridlstm._reference.dtypes import compute_dtype, for_each_step
 
 
 def sentinel_lstm(
@@ -26,9 +26,9 @@ def sentinel_lstm(
         live = (torch.arange(T, device=x.device) < lengths[:, None])[..., None]
         x = x.where(live, 0)
 
-    outputs, sentinels = [], []
+    outputs, sentinels, weights = [], [], for_each_step(weight_hh.t(), T)
     for t, inputs in enumerate(F.linear(x, weight_ih, bias).unbind(1)):
-        i, f, g, o, *fifth = torch.addmm(inputs, h, weight_hh.t()).to(compute).split(H, 1)
+        i, f, g, o, *fifth = torch.addmm(inputs, h, weights[t]).to(compute).split(H, 1)
         memory = torch.addcmul(f.sigmoid() * c, i.sigmoid(), g.contiguous().tanh())
         squashed = memory.tanh()
         output = (o.sigmoid() * squashed).to(x.dtype)
