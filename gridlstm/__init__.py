@@ -21,6 +21,7 @@ from gridlstm.modules import (
     SentinelAttentionCell,
     SentinelLSTM,
 )
+from gridlstm.modules._padding import padding_mask
 from gridlstm.modules.insertion import insert_blocks
 
 __version__ = "0.1.0"
@@ -41,6 +42,7 @@ __all__ = [
     "empty_cache",
     "functional",
     "insert_blocks",
+    "padding_mask",
     "parameter_groups",
     "resolve_backend",
     "use_backend",

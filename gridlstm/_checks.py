@@ -73,10 +73,10 @@ def check_beside(
     lead_name: str,
     lead: Tensor,
 ) -> None:
-    """An argument that follows the lead one. A mask is bool."""
+    """An argument that follows the lead one."""
     check_tensor(name, value)
     check_shape(name, value, letters, sizes)
-    check_like(name, value, lead_name, lead, torch.bool if name == "mask" else None)
+    check_like(name, value, lead_name, lead)
 
 
 def check_optional(
@@ -89,6 +89,38 @@ def check_optional(
 ) -> None:
     if value is not None:
         check_beside(name, value, letters, sizes, lead_name, lead)
+
+
+def as_mask(
+    mask: Tensor | None, letters: str, sizes: Sequence[int], lead_name: str, lead: Tensor
+) -> Tensor | None:
+    """A bool mask, broadcast to `sizes`, whose first axis is the batch.
+
+    Axes of size 1 after the first, which stand for channels or heads, may be added or left out.
+    """
+    if mask is None:
+        return None
+    check_tensor("mask", mask)
+    check_like("mask", mask, lead_name, lead, torch.bool)
+    given = mask
+    while len(sizes) < mask.dim() <= 4 and mask.shape[1] == 1:
+        mask = mask.squeeze(1)
+    if mask.dim() == 2 and len(sizes) == 3 and mask.shape[0] == sizes[0] != 1:
+        if sizes[0] == sizes[1]:
+            raise ValueError(
+                f"mask must have three axes here, since {tuple(mask.shape)} could be (B,S) or "
+                "(R,S). Pass mask[:, None] for the first, or mask[None] for the second"
+            )
+        mask = mask[:, None]
+    while 0 < mask.dim() < len(sizes):
+        mask = mask[None]
+    pairs = list(zip(mask.shape, sizes, strict=False))
+    if mask.dim() != len(sizes) or not all(have == want or have == 1 for have, want in pairs):
+        raise ValueError(
+            f"mask must have shape ({letters}) = ({','.join(map(str, sizes))}), or broadcast to "
+            f"it; got {tuple(given.shape)}"
+        )
+    return mask.expand(*sizes)
 
 
 def check_rows(
@@ -112,7 +144,6 @@ def check_grid_lstm(
     bias: Tensor | None,
     row_state: Tensor | None,
     col_state: Tensor | None,
-    mask: Tensor | None,
 ) -> None:
     check_lead("x", x, "B,R,S,C", (None,) * 4)
     check_tensor("weight_ih", weight_ih)
@@ -138,7 +169,6 @@ def check_grid_lstm(
         ("bias", bias, "D,2,4H", (D, 2, 4 * H)),
         ("row_state", row_state, "B,R,D,2H", (B, R, D, 2 * H)),
         ("col_state", col_state, "B,S,D,2H", (B, S, D, 2 * H)),
-        ("mask", mask, "B,R,S", (B, R, S)),
     ):
         check_optional(name, value, letters, sizes, "x", x)
 
@@ -249,7 +279,6 @@ def check_adaptive_attention(
     weight: Tensor,
     sentinel: Tensor | None,
     sentinel_key: Tensor | None,
-    mask: Tensor | None,
 ) -> None:
     check_lead("query", query, "B,Q,A", (None,) * 3)
     B, Q, A = query.shape
@@ -261,4 +290,3 @@ def check_adaptive_attention(
         raise ValueError("sentinel and sentinel_key must be given together, or neither of them")
     check_optional("sentinel", sentinel, "B,Q,E", (B, Q, values.shape[2]), "query", query)
     check_optional("sentinel_key", sentinel_key, "B,Q,A", (B, Q, A), "query", query)
-    check_optional("mask", mask, "B,N", (B, N), "query", query)

@@ -17,7 +17,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         kernels = CpuKernels()
-        out = kernels.empty((*x.shape[:-1], len(weight)), x.dtype, x.device)
+        out = kernels.result((*x.shape[:-1], len(weight)), x.dtype, x.device)
         kernels.matmul(x.flatten(0, -2), weight.t(), out.flatten(0, -2), bias)
         return out
 

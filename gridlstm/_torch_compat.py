@@ -1,12 +1,13 @@
 """Every use of torch's private functions, which a new version of torch may change."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -51,6 +52,66 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
+def remove_forward_hooks(module: nn.Module, hooks: Sequence[Any]) -> None:
+    for key in [key for key, hook in module._forward_hooks.items() if hook in hooks]:
+        del module._forward_hooks[key]
+        module._forward_hooks_with_kwargs.pop(key, None)
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its children."""
+    return module._modules
+
+
+def set_child_table(module: nn.Module, children: dict[str, Any]) -> None:
+    module._modules = children
+
+
+def not_a_view(tensor: Tensor) -> Tensor:
+    """The same memory and strides, as a tensor that autograd takes for no view of another.
+
+    The modules return such tensors: a change in place drops the hooks of a view, and with them
+    FSDP's gathering of the parameters for backward. Nothing may have saved the view's base for
+    backward, since autograd would not notice such a change there.
+    """
+    if is_eager() and tensor.requires_grad and tensor._is_view():
+        return torch.ops.aten._unsafe_view(tensor, tensor.shape)
+    return tensor
+
+
+def enclosing_checkpoints() -> Iterator[tuple[object, str]]:
+    """Each activation checkpoint that the caller is in, with its attribute for the function that
+    backward will run again."""
+    for pack in _pack_hooks():  # a checkpoint without reentry is in the closure of its hook
+        if getattr(pack, "__module__", None) == checkpoint.__name__:
+            for cell in pack.__closure__ or ():
+                if isinstance(cell.cell_contents, checkpoint._CheckpointFrame):
+                    yield cell.cell_contents, "recompute_fn"
+    # One with reentry is an autograd Function. Inside their `forward`, forward mode is off.
+    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        frame: Any = sys._getframe()
+        while frame := frame.f_back:
+            code = frame.f_code
+            if code.co_name == "forward" and code.co_varnames[:2] == ("ctx", "run_function"):
+                yield frame.f_locals["ctx"], "run_function"
+
+
+def _pack_hooks() -> list[Any]:
+    """Those of every active `saved_tensors_hooks`. torch shows only the innermost pair."""
+    autograd: Any = torch._C._autograd
+    pairs = []
+    while pair := autograd._top_saved_tensors_default_hooks(False):
+        pairs.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(pairs):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    return [pack for pack, _ in pairs]
+
+
 def scan(
     step: Callable[..., Sequence[Tensor]],
     state: Sequence[Tensor],
@@ -64,8 +125,16 @@ def scan(
     """
     from torch._higher_order_ops.scan import scan_op
 
+    def laid_out(tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A state must keep its strides, even those of size 1, which `contiguous` leaves alone."""
+        return [t.clone(memory_format=torch.contiguous_format) for t in tensors]
+
+    def loop_body(*arguments: Tensor) -> Sequence[Tensor]:
+        results = step(*arguments)
+        return *laid_out(results[: len(state)]), *results[len(state) :]
+
     state, inputs, constants = ([t.detach() for t in part] for part in (state, inputs, constants))
-    return scan_op(step, state, inputs, tuple(constants))
+    return scan_op(loop_body, laid_out(state), inputs, tuple(constants))
 
 
 def holds_values(tensor: Tensor) -> bool:

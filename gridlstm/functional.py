@@ -54,7 +54,8 @@ def grid_lstm(
             of the previous cell in the column.
         bias: (D,2,4H).
         x_vertical: (B,R,S,C), the input of the vertical LSTM; x by default.
-        mask: (B,R,S) bool. A False cell outputs zeros and passes zeros on, even if its x is NaN.
+        mask: bool, (B,R,S) or a shape that broadcasts to it, such as (B,1,S) or (B,S). A False cell
+            outputs zeros and passes zeros on, even if its x is NaN.
         row_state: (B,R,D,2H), the h|c that enters each row; zero by default.
         col_state: (B,S,D,2H), the h'|c' that enters each column; zero by default.
         corners: where each direction starts; the first D of ("tl", "br", "tr", "bl") by default.
@@ -76,7 +77,8 @@ def grid_lstm(
         return _fx.record(grid_lstm, locals())
     x, x_vertical, *rest = autocast(x, x_vertical, weight_ih, weight_hh, bias, row_state, col_state)
     weight_ih, weight_hh, bias, row_state, col_state = rest
-    _checks.check_grid_lstm(x, x_vertical, weight_ih, weight_hh, bias, row_state, col_state, mask)
+    _checks.check_grid_lstm(x, x_vertical, weight_ih, weight_hh, bias, row_state, col_state)
+    mask = _checks.as_mask(mask, "B,R,S", x.shape[:3], "x", x)
     _checks.check_choice("merge", merge, _checks.MERGES)
     directions = int(weight_hh.shape[0])
     corners = as_corners("corners", directions if corners is None else corners)
@@ -256,8 +258,8 @@ def adaptive_attention(
         weight: (A), w_h.
         sentinel: (B,Q,E), s. Without it and its key, this is plain spatial attention.
         sentinel_key: (B,Q,A), W_s s.
-        mask: (B,N) bool. A False region gets no weight, even if it holds NaN. If all of an image's
-            are False, beta is 1; without a sentinel, the results are zeros.
+        mask: bool, (B,N), (B,1,1,N) or (N). A False region gets no weight, even if it holds NaN. If
+            all of an image's are False, beta is 1; without a sentinel, the results are zeros.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Returns:
@@ -273,7 +275,8 @@ def adaptive_attention(
     """
     if _fx.is_traced(query, keys):
         return _fx.record(adaptive_attention, locals())
-    tensors = autocast(query, keys, values, weight, sentinel, sentinel_key, mask)
+    tensors = autocast(query, keys, values, weight, sentinel, sentinel_key)
     _checks.check_adaptive_attention(*tensors)
-    context, alpha = dispatch(_ops.ADAPTIVE_ATTENTION, tensors, backend)
+    mask = _checks.as_mask(mask, "B,N", keys.shape[:2], "query", query)
+    context, alpha = dispatch(_ops.ADAPTIVE_ATTENTION, (*tensors, mask), backend)
     return context, alpha

@@ -10,7 +10,12 @@ import triton
 import triton.language as tl
 
 from gridlstm.triton_kernels.common import dot, load_float, sigmoid, tanh
-from gridlstm.triton_kernels.saved_gates import restore_sigmoid, restore_tanh, save_sigmoid, save_tanh
+from gridlstm.triton_kernels.saved_gates import (
+    restore_sigmoid,
+    restore_tanh,
+    save_sigmoid,
+    save_tanh,
+)
 
 # `depth` is the product's, H or G * H. Were it a constant, ptxas would unroll that loop, and spill.
 _RUNTIME_SIZES = ["B", "T", "depth", "first", "last"]

@@ -8,7 +8,12 @@ import triton
 import triton.language as tl
 
 from gridlstm.triton_kernels.common import load_float, sigmoid, tanh
-from gridlstm.triton_kernels.saved_gates import restore_sigmoid, restore_tanh, save_sigmoid, save_tanh
+from gridlstm.triton_kernels.saved_gates import (
+    restore_sigmoid,
+    restore_tanh,
+    save_sigmoid,
+    save_tanh,
+)
 
 _per_word = triton.jit(
     do_not_specialize=["first_ending", "continuing", "queried"],

@@ -40,7 +40,12 @@ class Kernels(abc.ABC):
 
     @staticmethod
     def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Allocates a large buffer."""
+        """Allocates a large buffer, whose storage may be borrowed, and then cannot be resized."""
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    @staticmethod
+    def result(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Allocates a result or a gradient, as an ordinary tensor that the caller may keep."""
         return torch.empty(shape, dtype=dtype, device=device)
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from gridlstm._backends import extensions
 from gridlstm._backends.base import IndexSum, Kernels
 from gridlstm._backends.constants import cached, is_constant
-from gridlstm._backends.pool import POOL
+from gridlstm._backends.pool import POOL, unpooled
 from gridlstm._backends.problems import Problem
 
 _CPU = torch.device("cpu")
@@ -92,9 +92,13 @@ class CpuKernels(Kernels):
     def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         return POOL.empty(shape, dtype)
 
+    @staticmethod
+    def result(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return unpooled(shape, dtype)
+
     def transposed(self, matrices: Tensor) -> Tensor:
         count, rows, cols = matrices.shape
-        out = self.empty((count, cols, rows), torch.float32, _CPU)
+        out = self.result((count, cols, rows), torch.float32, _CPU)
         given = {"source": matrices.data_ptr(), "out": out.data_ptr()}
         launch = _build(torch.float32).transpose(
             thread_count(), count=count, rows=rows, cols=cols, **given

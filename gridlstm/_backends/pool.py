@@ -1,14 +1,15 @@
 """Keeps large CPU buffers between calls, since the system clears every fresh page.
 
 A buffer returns when the last tensor on it is freed, by autograd or by anyone else. The pool never
-holds much more than has been in use at once.
+holds much more than has been in use at once. torch cannot resize a storage that it has borrowed, so
+no result or gradient is handed out in one.
 """
 
 import collections
 import math
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -28,6 +29,43 @@ def _size_class(size: int) -> int:
     return -(-size // step) * step
 
 
+def _size_classes(least: int, most: float) -> Iterator[int]:
+    """Those from one size to another, in rising order."""
+    size = _size_class(least)
+    while size <= most:
+        yield size
+        size = _size_class(size + 1)
+
+
+class _IdleBlocks:
+    """Blocks by age and by size class. No method's time grows with their number."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        # Each maps a block's id to it, the longest unused first.
+        self._by_age: collections.OrderedDict[int, np.ndarray] = collections.OrderedDict()
+        self._by_size: dict[int, dict[int, np.ndarray]] = collections.defaultdict(dict)
+
+    def add(self, block: np.ndarray) -> None:
+        self._by_age[id(block)] = self._by_size[len(block)][id(block)] = block
+        self.bytes += len(block)
+
+    def pop_newest(self, sizes: Iterable[int]) -> np.ndarray | None:
+        """The last used block, which may still be in cache, of the first size that has one."""
+        for size in sizes:
+            if blocks := self._by_size.get(size):
+                key, block = blocks.popitem()
+                del self._by_age[key]
+                self.bytes -= size
+                return block
+        return None
+
+    def drop_oldest(self) -> None:
+        key, block = self._by_age.popitem(last=False)
+        del self._by_size[len(block)][key]
+        self.bytes -= len(block)
+
+
 class BufferPool:
     """Its blocks are torch's memory, which profilers see, as arrays, whose views can be watched.
 
@@ -37,8 +75,12 @@ class BufferPool:
     def __init__(self) -> None:
         self._lock, self._thread = threading.Lock(), threading.local()
         self._returned: collections.deque[np.ndarray] = collections.deque()  # needs no lock
-        self._idle: list[np.ndarray] = []  # the longest unused first
-        self.idle_bytes = self._used_bytes = self._peak_bytes = 0
+        self._idle = _IdleBlocks()
+        self._used_bytes = self._peak_bytes = 0
+
+    @property
+    def idle_bytes(self) -> int:
+        return self._idle.bytes
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -47,7 +89,7 @@ class BufferPool:
             or torch.are_deterministic_algorithms_enabled()  # then torch fills what it allocates
             or not self._lock.acquire(blocking=False)
         ):
-            return _fresh(shape, dtype)
+            return unpooled(shape, dtype)
         try:
             block = self._take(size)
         finally:
@@ -61,7 +103,7 @@ class BufferPool:
         if floats > _THREAD_FLOATS or torch.are_deterministic_algorithms_enabled():
             return self.empty((floats,), torch.float32)
         if not hasattr(self._thread, "workspace"):
-            self._thread.workspace = _fresh((_THREAD_FLOATS,), torch.float32)
+            self._thread.workspace = unpooled((_THREAD_FLOATS,), torch.float32)
         return self._thread.workspace
 
     def trim(self, limit: float) -> None:
@@ -81,34 +123,27 @@ class BufferPool:
 
     def _trim(self, limit: float) -> None:
         while self._returned:
-            self._idle.append(self._returned.popleft())
-            self.idle_bytes += len(self._idle[-1])
-            self._used_bytes -= len(self._idle[-1])
-        while self.idle_bytes > limit and self._idle:
-            self._pop(0)
-
-    def _pop(self, at: int) -> np.ndarray:
-        self.idle_bytes -= len(self._idle[at])
-        return self._idle.pop(at)
+            block = self._returned.popleft()
+            self._idle.add(block)
+            self._used_bytes -= len(block)
+        while self.idle_bytes > max(limit, 0):
+            self._idle.drop_oldest()
 
     def _take(self, size: int) -> np.ndarray:
-        """The smallest block that fits, and of those the last used, which may still be in cache."""
-        sizes = list(map(len, self._idle))
-        if fitting := [(own, -at) for at, own in enumerate(sizes) if size <= own <= 1.5 * size]:
-            block = self._pop(-min(fitting)[1])
-        else:
+        block = self._idle.pop_newest(_size_classes(size, 1.5 * size))
+        if block is None:
             # One that is a little too small served this purpose for a smaller batch.
-            if outgrown := [(own, at) for at, own in enumerate(sizes) if 0.8 * size <= own < size]:
-                self._pop(max(outgrown)[1])
+            self._idle.pop_newest(reversed([*_size_classes(math.ceil(0.8 * size), size - 1)]))
             used = self._used_bytes + _size_class(size)
             self._trim(_MAX_OVER_PEAK * max(self._peak_bytes, used) - used)
-            block = _fresh((_size_class(size),), torch.uint8).numpy()
+            block = unpooled((_size_class(size),), torch.uint8).numpy()
         self._used_bytes += len(block)
         self._peak_bytes = max(self._peak_bytes, self._used_bytes)
         return block
 
 
-def _fresh(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def unpooled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An ordinary tensor, on huge pages if it is large."""
     buffer = torch.empty(shape, dtype=dtype, device="cpu")
     # On a Zen 5 virtual machine, 40 MB fault in within 15 ms as small pages, and 3 ms as huge ones.
     if buffer.nbytes >= 4 << 20:

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import os
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
+from gridlstm._ambient import ambient
 from gridlstm._backends.base import Kernels
 from gridlstm._backends.cpu import CpuKernels
 from gridlstm._backends.cuda import CudaKernels
@@ -64,12 +64,7 @@ class BackendStatus(NamedTuple):
         return self.usable
 
 
-class _Chosen(threading.local):
-    def __init__(self) -> None:
-        self.name = ""
-
-
-_chosen = _Chosen()
+_chosen = ambient("backend")
 _warned: set[str] = set()
 _distrusted: dict[tuple[str, torch.device, str], str] = {}
 
@@ -115,6 +110,8 @@ def backends() -> dict[str, BackendStatus]:
 def use_backend(name: str) -> Iterator[None]:
     """Makes "auto" mean `name` in this thread, inside the block. It overrides GRIDLSTM_BACKEND.
 
+    What activation checkpointing computes again keeps the backend of its forward pass.
+
     Args:
         name: "auto", or one of `gridlstm.backends()`.
 
@@ -125,11 +122,8 @@ def use_backend(name: str) -> Iterator[None]:
         'reference'
     """
     check_choice("backend", name, CHOICES)
-    previous, _chosen.name = _chosen.name, name
-    try:
+    with _chosen.set_to(name):
         yield
-    finally:
-        _chosen.name = previous
 
 
 def requested_backend(backend: str) -> str:
@@ -137,8 +131,8 @@ def requested_backend(backend: str) -> str:
     check_choice("backend", backend, CHOICES)
     if backend != "auto":
         return backend
-    if _chosen.name:
-        return _chosen.name
+    if chosen := _chosen.get():
+        return chosen
     backend = os.environ.get("GRIDLSTM_BACKEND") or "auto"
     check_choice("GRIDLSTM_BACKEND", backend, CHOICES)
     return backend

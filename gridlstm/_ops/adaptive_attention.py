@@ -58,7 +58,7 @@ class AdaptiveAttention(Call):
             self.allocate_saved(kernels, self.query),
         )
         problem = self._problem(dtype, alpha)
-        problem.context = kernels.empty(self.result_shapes()[0], dtype, alpha.device)
+        problem.context = kernels.result(self.result_shapes()[0], dtype, alpha.device)
         kernels.forward(problem)
         return [problem.context, alpha.to(self.query.dtype, copy=save)], [alpha] if save else []
 
@@ -85,14 +85,16 @@ class AdaptiveAttention(Call):
         if self.sentinel is not None:
             layouts["sentinel"] = Layout(self.sentinel.shape, dtype)
             layouts["sentinel_key"] = Layout(self.query.shape, dtype)
-        found = {name: kernels.empty(*layout, alpha.device) for name, layout in layouts.items()}
+        found = {name: kernels.result(*layout, alpha.device) for name, layout in layouts.items()}
         for name, gradient in found.items():
             setattr(problem, f"d_{name}", gradient)
         kernels.backward(problem)
 
         found["weight"] = found["weight"].sum(0)
         if "values" in needs:
-            d_values = kernels.empty(self.values.shape, dtype, alpha.device)
-            weights = alpha[..., :N].mT.to(dtype)
-            found["values"] = torch.bmm(weights, problem.d_context, out=d_values)
+            # In half precision, torch's CPU product keeps a compiled kernel for each new shape.
+            exact = torch.float32 if alpha.is_cpu else dtype
+            factors = (alpha[..., :N].mT.to(exact), problem.d_context.to(exact))
+            d_values = kernels.result(self.values.shape, exact, alpha.device)
+            found["values"] = torch.bmm(*factors, out=d_values)
         return found

@@ -75,6 +75,6 @@ def dense(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 def product(kernels: Kernels, a: Tensor, b: Tensor) -> Tensor:
-    out = kernels.empty((a.shape[0], b.shape[1]), a.dtype, a.device)
+    out = kernels.result((a.shape[0], b.shape[1]), a.dtype, a.device)
     kernels.matmul(a, b, out)
     return out

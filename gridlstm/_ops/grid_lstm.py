@@ -99,7 +99,8 @@ class GridLstm(Call):
         in_turn = kernels.takes_directions_in_turn(B * R * S // (R + S - 1))
         sum_afterwards = len(self.weight_hh) > 1 and not (self.stack or in_turn)
         shape = self._out_shape(self.stack or sum_afterwards)
-        out = kernels.empty(shape, projected.dtype, projected.device)
+        allocate = kernels.empty if sum_afterwards else kernels.result
+        out = allocate(shape, projected.dtype, projected.device)
         saved = self._sweep_forward(kernels, tf32, projected, out, save)
         del projected
         return [torch.sum(out, 3, dtype=out.dtype) if sum_afterwards else out], saved
@@ -168,11 +169,11 @@ class GridLstm(Call):
 
         d_projected = found.pop("projected").to(kernels.storage_dtype(self.x.dtype))
         products = list(self._projections(d_projected))
-        found["weight_ih"] = kernels.empty(self.weight_ih.shape, d_projected.dtype, self.x.device)
+        found["weight_ih"] = kernels.result(self.weight_ih.shape, d_projected.dtype, self.x.device)
         d_weights = found["weight_ih"].flatten(0, 1).chunk(len(products))
         for (name, grid, weight, d_result), d_weight in zip(products, d_weights, strict=True):
             if name in needs:
-                found[name] = kernels.empty(self.x.shape, grid.dtype, grid.device)
+                found[name] = kernels.result(self.x.shape, grid.dtype, grid.device)
                 kernels.matmul(d_result, weight, found[name].flatten(0, 2))
             if "weight_ih" in needs:
                 kernels.matmul(d_result.t(), grid, d_weight)

@@ -44,10 +44,10 @@ def _sweep(
         h, c = torch.stack([left, lowered], -2).unflatten(-1, (2, -1)).unbind(-2)
         out = torch.cat(cell(cells, h.flatten(-2), c, *constants[1:]), -1)
         inside = inside.view(-1, *[1] * (left.dim() - 1))
-        return out[..., 0, :].where(inside, left), out[..., 1, :].clone(), out.flatten(-2)
+        return out[..., 0, :].where(inside, left), out[..., 1, :], out.flatten(-2)
 
     rows = torch.arange(R, device=row_state.device)
-    start = [row_state.contiguous(), row_state.new_zeros(row_state.shape)]
+    start = [row_state, row_state.new_zeros(row_state.shape)]
     *_, swept = scan(step, start, [cells, inside, entering], [rows, *constants])
     return swept.flatten(0, 1)[slots]
 
@@ -55,9 +55,13 @@ def _sweep(
 def _grid_cell(
     cells: Tensor, h: Tensor, c: Tensor, projected: Tensor, weight: Tensor, *mask: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The axes between the first and the last ones are D and B."""
-    rows = h.to(weight.dtype).transpose(0, 1)
-    recurrent = (rows.flatten(1, 2) @ weight).unflatten(1, rows.shape[1:3]).transpose(0, 1)
+    """The axes between the first and the last ones are B and D.
+
+    The product lies between two transposes. Between two reshapes, onnxscript's optimizer would drop
+    those wherever the sizes happen to broadcast, and so pair rows with the wrong direction.
+    """
+    by_direction = h.to(weight.dtype).flatten(0, 1).transpose(0, 1)
+    recurrent = (by_direction @ weight).transpose(0, 1).unflatten(0, h.shape[:2])
     gates = projected.index_select(0, cells) + recurrent
     i, f, g, o = gates.to(c.dtype).unflatten(-1, (2, 4, -1)).unbind(-2)
     c = f.sigmoid() * c + i.sigmoid() * g.tanh()
@@ -89,23 +93,23 @@ def grid_lstm(
         return [t.flip(own) if own else t for t, own in zip(tensors, dims, strict=True)]
 
     def by_cell(grid: Tensor) -> Tensor:
-        return torch.stack(swept_from([grid] * D, (0, 1)), 2).flatten(0, 1)
+        return torch.stack(swept_from([grid] * D, (0, 1)), 3).flatten(0, 1)
 
     def entering(state: Tensor | None, lines: int, bit: int) -> Tensor:
         if state is None:
-            return x.new_zeros(lines, D, B, width, dtype=compute)
+            return x.new_zeros(lines, B, D, width, dtype=compute)
         directions = [state[:, :, d].transpose(0, 1) for d in range(D)]
-        return torch.stack(swept_from(directions, (bit,)), 1).to(compute)
+        return torch.stack(swept_from(directions, (bit,)), 2).to(compute)
 
     swept = _sweep(
         _grid_cell,
         entering(row_state, R, 0),
         entering(col_state, S, 1),
-        by_cell(projected) if bias is None else by_cell(projected) + bias.flatten(1)[:, None],
+        by_cell(projected) if bias is None else by_cell(projected) + bias.flatten(1),
         weight_hh.flatten(1, 2).mT,
         *([] if mask is None else [by_cell(mask.permute(1, 2, 0))[..., None, None]]),
     )
-    grids = torch.stack(swept_from([swept[:, :, d] for d in range(D)], (0, 1)), 3).movedim(2, 0)
+    grids = torch.stack(swept_from(swept.unbind(3), (0, 1)), 3).movedim(2, 0)
     return ((grids if stack else grids.sum(3)).to(x.dtype),)
 
 

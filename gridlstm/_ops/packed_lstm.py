@@ -88,7 +88,8 @@ class PackedLstm(Call):
 
     def forward(self, kernels: Kernels, tf32: bool, save: bool) -> Outputs:
         layouts = self.saved_layouts(kernels.storage_dtype(self.gates.dtype))
-        gates, h_in, h = (kernels.empty(*layouts[at], self.gates.device) for at in (0, 1, 1))
+        gates, h_in = (kernels.empty(*layout, self.gates.device) for layout in layouts[:2])
+        h = kernels.result(*layouts[1], self.gates.device)
         if self.rows is None:
             gates.copy_(self.gates)
         else:
@@ -110,12 +111,12 @@ class PackedLstm(Call):
         gates, h_in, c_in, starts = (buffer.contiguous() for buffer in saved)
         scan = self._scan(tf32, d_results[1], gates, starts)
         scan.c_in, scan.d_h = c_in, dense(d_results[0], gates.dtype)
-        scan.d_gates = d_gates = kernels.empty(gates.shape, gates.dtype, gates.device)
+        scan.d_gates = d_gates = kernels.result(gates.shape, gates.dtype, gates.device)
         kernels.backward(scan)
 
         found = {"gates": d_gates, "state": scan.states}
         if "gates" in needs and self.rows is not None:
-            found["gates"] = kernels.empty(self.gates.shape, gates.dtype, gates.device)
+            found["gates"] = kernels.result(self.gates.shape, gates.dtype, gates.device)
             kernels.index_sum(self.rows, len(self.gates), gates.dtype)(d_gates, found["gates"])
         if "weight_hh" in needs:
             first = self._skipped_rows

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gridlstm._ambient import record_in_checkpoints
 from gridlstm._backends.select import KERNELS
 from gridlstm._ops.call import Call, dense
 
@@ -39,6 +40,11 @@ class BackwardArguments(NamedTuple):
     needs: set[str]
     backend: str
     tf32: bool
+
+
+def _owned(tensor: Tensor) -> Tensor:
+    """It, or a copy if its storage is borrowed from a backend, and so could not be resized."""
+    return tensor if tensor.untyped_storage().resizable() else tensor.clone()
 
 
 class Op:
@@ -72,9 +78,10 @@ class Op:
 
     def _forward(self, *given: Any) -> tuple[Tensor, ...]:
         *arguments, save, backend, tf32 = given
+        record_in_checkpoints()  # of compiled code inside a checkpoint, only this runs in Python
         lead = arguments[0]
         results, saved = self.call(*arguments).forward(KERNELS[backend], tf32, save)
-        results = [result.to(self._dtype_of(at, lead)) for at, result in enumerate(results)]
+        results = [_owned(y.to(self._dtype_of(at, lead))) for at, y in enumerate(results)]
         return *results, *(saved or self._nothing_saved(lead))
 
     def _dtype_of(self, result: int, lead: Tensor) -> torch.dtype:
@@ -104,7 +111,7 @@ class Op:
         lead = arguments[0]
         found = self.call(*arguments).backward(KERNELS[backend], tf32, d_results, saved, needs)
         return tuple(
-            dense(found[name], tensor.dtype) if name in needs else lead.new_empty(0)
+            _owned(dense(found[name], tensor.dtype)) if name in needs else lead.new_empty(0)
             for name, tensor in zip(self.tensors, arguments, strict=False)
         )
 

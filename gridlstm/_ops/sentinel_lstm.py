@@ -146,7 +146,7 @@ class SentinelLstm(Call):
         )
         rows.start(h_in, scan.states[:, : h_in.shape[1]])
 
-        h, s = (kernels.empty(shape, dtype, device) for shape in self.result_shapes()[:2])
+        h, s = (kernels.result(shape, dtype, device) for shape in self.result_shapes()[:2])
         scan.h, scan.s = h, s if self._has_sentinel else None
         scan.bias, scan.h_in = dense(self.bias, dtype), h_in
         if save:

@@ -261,7 +261,7 @@ class SpatialAttention(Attends):
         query = dense(self.query, kernels.storage_dtype(self.keys.dtype))
         layouts = self.saved_layouts(query.dtype)[: None if save else -3]
         saved = [kernels.empty(*layout, query.device) for layout in layouts]
-        context = kernels.empty(self.result_shapes()[0], query.dtype, query.device)
+        context = kernels.result(self.result_shapes()[0], query.dtype, query.device)
         words = AttentionForward(
             self, kernels, tf32, self.images, query, saved, self.edges, self.eps
         )

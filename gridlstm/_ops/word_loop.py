@@ -114,7 +114,7 @@ class WordLoop(Attends):
         W, V, U = self._weights(dtype, transposed=True)
         bias, total = dense(self.context_bias, dtype), self.counts[0]
         inputs, captions = dense(self.inputs, dtype), dense(self.captions, torch.int32)
-        outputs, read = kernels.empty(self.result_shapes()[0], dtype, device), []
+        outputs, read = kernels.result(self.result_shapes()[0], dtype, device), []
         from_context = kernels.empty((total, V.shape[1]), dtype, device)
         contexts[:total] = self.context
         words = AttentionForward(

@@ -1,12 +1,36 @@
 """What every module needs to live inside other libraries' models."""
 
+import contextlib
 import copy
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Device = torch.device | str | int | None
+
+
+@contextlib.contextmanager
+def unsharded(parameter: Tensor) -> Iterator[Tensor]:
+    """A plain tensor to fill, which becomes the parameter's value.
+
+    For a parameter that FSDP has sharded, all ranks must call this, and get the first one's value.
+    Were each to draw its own shard from the same seed, the shards would be equal.
+    """
+    sharding = sys.modules.get("torch.distributed.tensor")
+    if sharding is None or not isinstance(parameter, sharding.DTensor):
+        yield parameter
+        return
+    whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+    yield whole
+    parameter.copy_(sharding.distribute_tensor(whole, parameter.device_mesh, parameter.placements))
+
+
+def draw_uniform(parameter: Tensor, bound: float) -> None:
+    with unsharded(parameter) as values:
+        values.uniform_(-bound, bound)
 
 
 class Layer(nn.Module):

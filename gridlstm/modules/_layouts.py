@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gridlstm.modules import _tokens
+from gridlstm.modules._padding import Reduction, Reductions
 from gridlstm.modules.vision import GridLSTM2d
 
 WITNESSES = (nn.Conv2d, nn.ConvTranspose2d, nn.MaxPool2d, nn.AvgPool2d, GridLSTM2d)
@@ -20,6 +21,7 @@ class FeatureMap(NamedTuple):
 
     module: nn.Module
     shape: Sequence[int]
+    input_shape: Sequence[int]
 
 
 class Source(NamedTuple):
@@ -70,6 +72,47 @@ def token_grid(
             f"which of the tokens {tuple(x.shape)} form a grid"
         )
     return possible[0], known[possible[0]]
+
+
+def _reduction(feature_map: FeatureMap, axis: int) -> Reduction:
+    """That of one convolution or pooling, along its rows (0) or its columns (1)."""
+
+    def setting(name: str, default: int) -> int:
+        value = getattr(feature_map.module, name, default)
+        if isinstance(value, tuple | list):
+            return value[axis % len(value)]
+        return value if isinstance(value, int) else default
+
+    stride = setting("stride", 1)
+    window = setting("dilation", 1) * (setting("kernel_size", 1) - 1) + 1
+    slack = 2 * setting("padding", 0) - window + stride + setting("ceil_mode", 0) * (stride - 1)
+    stated = Reduction(stride, slack)
+    if stated.cells(feature_map.input_shape[2 + axis]) == feature_map.shape[2 + axis]:
+        return stated
+    return Reduction.rounding_up(stride)  # it pads its input itself
+
+
+def reductions(grid: tuple[int, int], earlier: Sequence[FeatureMap]) -> Reductions | None:
+    """How the model gets from its image to this grid, if the convolutions and poolings show it."""
+    if not earlier:
+        return None
+    image = tuple(earlier[0].input_shape[2:])
+    known = {image: (Reduction(1, 0), Reduction(1, 0))}
+
+    def find(wanted: Sequence[int]) -> Reductions | None:
+        """Between those layers, patches may have been merged."""
+        for merges in range(max(image).bit_length() + 1):
+            for source, (rows, cols) in reversed(known.items()):
+                if merged(source, merges) == tuple(wanted):
+                    merge = Reduction.rounding_up(2**merges)
+                    return merge.after(rows), merge.after(cols)
+        return None
+
+    for m in earlier:
+        if not isinstance(m.module, nn.ConvTranspose2d) and (before := find(m.input_shape[2:])):
+            rows, cols = (_reduction(m, axis).after(before[axis]) for axis in (0, 1))
+            known.setdefault(tuple(m.shape[2:]), (rows, cols))
+    return find(grid)
 
 
 def features(name: str, output: Any) -> Tensor:

@@ -11,7 +11,8 @@ from gridlstm._backends.select import CHOICES
 from gridlstm._corners import as_corners
 from gridlstm._linear import linear
 from gridlstm._precision import autocast
-from gridlstm.modules._base import Device, Layer
+from gridlstm._torch_compat import not_a_view
+from gridlstm.modules._base import Device, Layer, draw_uniform
 
 
 class _GridModule(Layer):
@@ -50,8 +51,7 @@ class _GridModule(Layer):
     def _initialize(self) -> None:
         """Weights are uniform within 1/sqrt(fan-in), as in nn.Linear, and biases are zero."""
         for weight in (self.weight_ih, self.weight_hh):
-            bound = 1 / math.sqrt(weight.shape[-1])
-            weight.uniform_(-bound, bound)
+            draw_uniform(weight, 1 / math.sqrt(weight.shape[-1]))
         if self.bias is not None:
             self.bias.zero_()
 
@@ -119,7 +119,7 @@ class GridLSTM(_GridModule):
         """The arguments and the result are those of `functional.grid_lstm`."""
         if _fx.is_traced(x):
             return _fx.record(self.forward, locals())
-        return functional.grid_lstm(
+        out = functional.grid_lstm(
             x,
             self.weight_ih,
             self.weight_hh,
@@ -133,6 +133,7 @@ class GridLSTM(_GridModule):
             recompute=self.recompute,
             backend=self.backend,
         )
+        return not_a_view(out)
 
     def extra_repr(self) -> str:
         sizes, bias = (self.input_size, self.hidden_size), self.bias is not None
@@ -236,7 +237,7 @@ class AttentionGridLSTM(_GridModule):
         """The arguments and the result are those of `functional.attention_grid_lstm`."""
         if _fx.is_traced(projected, alpha):
             return _fx.record(self.forward, locals())
-        return functional.attention_grid_lstm(
+        out = functional.attention_grid_lstm(
             projected,
             alpha,
             self.weight_hh,
@@ -245,6 +246,7 @@ class AttentionGridLSTM(_GridModule):
             recompute=self.recompute,
             backend=self.backend,
         )
+        return not_a_view(out)
 
     def extra_repr(self) -> str:
         sizes, bias = (self.input_size, self.hidden_size), self.bias is not None

@@ -1,10 +1,9 @@
 """Adds GridLSTMBlocks to a model, without editing its code or renaming its parameters.
 
-Pickles of such a model name the two hooks here, so they must stay.
+Earlier pickles of such a model look for `RunBlock` and `SetGridSize` here.
 """
 
 import contextlib
-import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,41 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gridlstm.modules import _layouts, _tokens
+from gridlstm._ambient import ambient
+from gridlstm.modules import _attachment, _layouts, _tokens, _transformers
+from gridlstm.modules._attachment import RunBlock, SetGridSize
 from gridlstm.modules.vision import GridLSTMBlock, GridSize
-
-CHILD = "gridlstm"  # a block's name in the module that holds it
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-
-
-@dataclasses.dataclass
-class RunBlock:
-    """A forward hook that passes a module's output through its submodule `path`."""
-
-    path: str
-    in_tuple: bool
-    tokens: bool
-
-    def __call__(self, module: nn.Module, _: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        block = module
-        for name in self.path.split("."):
-            block = getattr(block, name)
-        masks = {k: kwargs[k] for k in ("attn_mask", "is_causal") if self.tokens and k in kwargs}
-        if self.in_tuple:  # the output may be a proxy of torch.fx, which cannot be unpacked
-            return (block(output[0], **masks),) + output[1:]  # noqa: RUF005
-        return block(output, **masks)
-
-
-@dataclasses.dataclass
-class SetGridSize:
-    """A forward hook on a patch embedding, which tells a block the grid of each new image."""
-
-    block: GridLSTMBlock
-    merges: int
-
-    def __call__(self, _: nn.Module, __: Any, output: Any) -> None:
-        if isinstance(output, Tensor):  # and no proxy of torch.fx
-            self.block.grid_size = _layouts.merged(output.shape[-2:], self.merges)
 
 
 class _Output(NamedTuple):
@@ -107,7 +75,8 @@ def insert_blocks(
             own: dict[str, Any] = {"device": x.device, "dtype": dtype, **options}
             if x.dim() == 4:
                 layout = input_format or _layouts.image_format(name, x, maps)
-                channels = x.shape[1 if layout == "NCHW" else 3]
+                _, channels, rows, cols = (x if layout == "NCHW" else x.movedim(3, 1)).shape
+                grid = (rows, cols)
                 block = GridLSTMBlock(channels, input_format=layout, **own)
             else:
                 if grid_size is None:
@@ -117,13 +86,20 @@ def insert_blocks(
                 prefix = _tokens.count_prefix(x.shape[1], grid, num_prefix_tokens)
                 block = GridLSTMBlock(x.shape[2], grid_size=grid, num_prefix_tokens=prefix, **own)
             if source is not None:
-                hook = SetGridSize(block, source.merges)
-                undo.callback(source.module.register_forward_hook(hook, prepend=True).remove)
-            _attach(block.train(hosts[name].training), name, hosts[name], x is not output, undo)
+                block.image_grid = ambient()
+                hook = SetGridSize(block.image_grid, source.merges)
+                _attachment.follow_grid(source.module, hook, undo)
+            block.is_inserted, block.reductions = True, _layouts.reductions(grid, earlier)
+            if _attachment.has_block(hosts[name]):
+                raise ValueError(f"after must name modules without a block; {name!r} has one")
+            run = RunBlock(_attachment.CHILD, in_tuple=x is not output, tokens=x.dim() == 3)
+            _attachment.attach(block.train(hosts[name].training), hosts[name], run, undo)
             blocks[name] = block
         # A module that loops over its children would now run its block twice.
         _observe(model, {f"the block after {name}": blocks[name] for name in blocks}, example)
         undo.pop_all()
+    _attachment.keep_connected(model)
+    _transformers.accept_saved_names(model)
     return blocks
 
 
@@ -146,9 +122,10 @@ def _observe(
     maps: list[_layouts.FeatureMap] = []
     calls: dict[nn.Module, list[_Output]] = {module: [] for module in watched.values()}
 
-    def note(module: nn.Module, _: Any, output: Any) -> None:
+    def note(module: nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(module, _layouts.WITNESSES) and getattr(output, "ndim", None) == 4:
-            maps.append(_layouts.FeatureMap(module, output.shape))
+            input_shape = inputs[0].shape if inputs else output.shape
+            maps.append(_layouts.FeatureMap(module, output.shape, input_shape))
         if module in calls:
             calls[module].append(_Output(output, maps.copy()))
 
@@ -169,32 +146,3 @@ def _observe(
                 "on the example. Name a module inside it, or around it"
             )
     return {name: calls[module][0] for name, module in watched.items()}, maps
-
-
-def _is_sequential(module: nn.Module) -> bool:
-    return type(module).forward is nn.Sequential.forward
-
-
-def _holder(host: nn.Module) -> tuple[list[str], nn.Module]:
-    """The path from a host to the module that holds its block, and that module.
-
-    A container with a `forward` of its own would take a new child for one more of its layers.
-    """
-    path: list[str] = []
-    while isinstance(host, _CONTAINERS) and len(host) and (path or not _is_sequential(host)):
-        name, host = next(host.named_children())
-        path.append(name)
-    return path, host
-
-
-def _attach(
-    block: GridLSTMBlock, name: str, host: nn.Module, in_tuple: bool, undo: contextlib.ExitStack
-) -> None:
-    path, holder = _holder(host)
-    if hasattr(holder, CHILD):
-        raise ValueError(f"after must name modules without a block; {name!r} has one")
-    holder.add_module(CHILD, block)
-    undo.callback(delattr, holder, CHILD)
-    if not _is_sequential(host):  # which runs its last child anyway
-        hook = RunBlock(".".join([*path, CHILD]), in_tuple, block.grid_size is not None)
-        undo.callback(host.register_forward_hook(hook, prepend=True, with_kwargs=True).remove)

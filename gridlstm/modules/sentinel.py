@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from gridlstm import _checks, _fx, functional
 from gridlstm._backends.select import CHOICES
 from gridlstm._linear import Linear
+from gridlstm._torch_compat import not_a_view
 from gridlstm.functional import State
-from gridlstm.modules._base import Device, Layer
+from gridlstm.modules._base import Device, Layer, draw_uniform
 
 
 class SentinelLSTM(Layer):
@@ -67,7 +68,7 @@ class SentinelLSTM(Layer):
         """Uniform within 1/sqrt(hidden_size), as in nn.LSTM."""
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
-            parameter.uniform_(-bound, bound)
+            draw_uniform(parameter, bound)
 
     def forward(
         self,
@@ -147,8 +148,7 @@ class AdaptiveAttention(Layer):
     def _initialize(self) -> None:
         """Every weight is uniform within 1/sqrt(fan-in), as in nn.Linear."""
         for weight in self.parameters():
-            bound = 1 / math.sqrt(weight.shape[-1])
-            weight.uniform_(-bound, bound)
+            draw_uniform(weight, 1 / math.sqrt(weight.shape[-1]))
 
     def project(self, values: Tensor, *, mask: Tensor | None = None) -> Tensor:
         """The keys (B,N,attention_size) of `values` (B,N,hidden_size), which every step can reuse.
@@ -158,10 +158,10 @@ class AdaptiveAttention(Layer):
         if _fx.is_traced(values):
             return _fx.record(self.project, locals())
         _checks.check_lead("values", values, "B,N,H", (None, None, self.hidden_size))
-        _checks.check_optional("mask", mask, "B,N", values.shape[:2], "values", values)
+        mask = _checks.as_mask(mask, "B,N", values.shape[:2], "values", values)
         # A NaN in a masked region would reach the gradient of W_v, as 0 * NaN.
         if mask is not None:
-            return self.key(values.where(mask[..., None], 0))
+            return not_a_view(self.key(values.where(mask[..., None], 0)))
         # The mask may come with the later call. If none does, the NaN must still show.
         finite = values.isfinite().all(2, keepdim=True)
         return self.key(values.where(finite, 0)).where(finite, torch.nan)
@@ -205,7 +205,8 @@ class AdaptiveAttention(Layer):
             mask=mask,
             backend=self.backend,
         )
-        return context.view(h.shape), alpha.view(*h.shape[:-1], alpha.shape[2])
+        alpha = alpha.view(*h.shape[:-1], alpha.shape[2])
+        return not_a_view(context.view(h.shape)), not_a_view(alpha)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.attention_size}, backend={self.backend!r}"
@@ -302,7 +303,7 @@ class SentinelAttentionCell(Layer):
             return _fx.record(self.forward, locals())
         _checks.check_rows("x", x, "C", self.lstm.input_size, ("B", "B,K"))
         out, alpha, state = self.sequence(x.unsqueeze(-2), values, state, keys=keys, mask=mask)
-        return out.squeeze(-2), alpha.squeeze(-2), state
+        return not_a_view(out.squeeze(-2)), not_a_view(alpha.squeeze(-2)), state
 
     def sequence(
         self,
@@ -338,4 +339,5 @@ class SentinelAttentionCell(Layer):
         if lengths is not None:
             live = (torch.arange(x.shape[-2], device=x.device) < lengths[..., None])[..., None]
             out, alpha = out.where(live, 0), alpha.where(live, 0)
-        return out, alpha, (last[0].unflatten(0, captions), last[1].unflatten(0, captions))
+        h_last, c_last = (not_a_view(half.unflatten(0, captions)) for half in last)
+        return out, alpha, (h_last, c_last)

@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gridlstm import _checks, _fx, functional
+from gridlstm._ambient import Ambient
 from gridlstm._corners import as_corners
 from gridlstm._linear import linear
-from gridlstm.modules import _tokens
-from gridlstm.modules._base import Device
+from gridlstm._torch_compat import not_a_view
+from gridlstm.modules import _padding, _tokens
+from gridlstm.modules._base import Device, draw_uniform, unsharded
+from gridlstm.modules._conv_habits import without_kernel_size
 from gridlstm.modules.grids import _GridModule
 
 GridSize = int | Sequence[int] | None
@@ -32,6 +35,8 @@ class _VisionLayer(_GridModule):
 
     The projection is no nn.Linear, which a host model's own initialization would overwrite.
     """
+
+    reductions: _padding.Reductions | None = None  # from the model's image to this layer's grid
 
     def __init__(
         self,
@@ -67,12 +72,12 @@ class _VisionLayer(_GridModule):
         self.weight_ih.mul_(_INPUT_GAIN)
         shares = torch.linspace(0, 1, self.hidden_size, device=self.bias.device) ** 2
         spans = _SHORTEST_SPAN * (_LONGEST_SPAN / _SHORTEST_SPAN) ** shares
-        input_gate, forget_gate, _, _ = self.bias.chunk(4, -1)
-        forget_gate.copy_((spans - 1).log())
-        input_gate.copy_(-forget_gate)
+        with unsharded(self.bias) as bias:
+            input_gate, forget_gate, _, _ = bias.zero_().chunk(4, -1)
+            forget_gate.copy_((spans - 1).log())
+            input_gate.copy_(-forget_gate)
         self._resize_projection(2 * self.hidden_size)
-        bound = math.sqrt(3 / self.weight_out.shape[1])
-        self.weight_out.uniform_(-bound, bound)
+        draw_uniform(self.weight_out, math.sqrt(3 / self.weight_out.shape[1]))
         if self.bias_out is not None:
             self.bias_out.zero_()
 
@@ -95,6 +100,12 @@ class _VisionLayer(_GridModule):
             if shape == (self.out_channels, columns):
                 self._resize_projection(columns)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _cell_mask(self, mask: Tensor | None, cells: Tensor) -> Tensor | None:
+        """(B,R,S): the given one, or else that of `padding_mask`."""
+        if mask is None:
+            mask = _padding.mask_for(cells, self.reductions)
+        return _checks.as_mask(mask, "B,R,S", cells.shape[:3], "x", cells)
 
     def _mix(self, cells: Tensor, mask: Tensor | None, stride: Sequence[int] = (1, 1)) -> Tensor:
         """(B,R,S,in_channels) to (B,R,S,out_channels) at every stride, with zeros where masked."""
@@ -126,19 +137,13 @@ def _masked(cells: Tensor, mask: Tensor | None) -> Tensor:
     return cells if mask is None else cells.where(mask[..., None], 0)
 
 
-def _cell_mask(mask: Tensor | None, cells: Tensor) -> Tensor | None:
-    if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[1] == 1:
-        mask = mask.squeeze(1)
-    _checks.check_optional("mask", mask, "B,R,S", cells.shape[:3], "x", cells)
-    return mask
-
-
 class GridLSTM2d(_VisionLayer):
     """Stands where a padded Conv2d stood, and lets every output see the whole image.
 
     Args:
         in_channels, out_channels: as for a Conv2d.
-        hidden_size: by default a quarter of `out_channels`, rounded up to a multiple of 16.
+        hidden_size: by default a quarter of `out_channels`, rounded up to a multiple of 16. It is
+            no kernel size, so a value that looks like one must be given by keyword.
         stride: one number, or two for rows and columns. The sweep still visits every cell.
         directions: from 1 to 4, or the corners to start from, such as ("tl", "bl").
         bias: whether the output has one. The gates always do.
@@ -158,6 +163,7 @@ class GridLSTM2d(_VisionLayer):
 
     stride = (1, 1)  # for a layer that was pickled without it
 
+    @without_kernel_size(widths=2)
     def __init__(
         self,
         in_channels: int,
@@ -182,18 +188,20 @@ class GridLSTM2d(_VisionLayer):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The result keeps x's memory format.
 
-        `mask` (B,R,S) or (B,1,R,S) is False on padding, where the result is zero.
+        `mask` is False on padding, where the result is zero. It is (B,R,S) or (B,1,R,S), or
+        broadcasts to one of them. For lines of text it may be (B,S).
         """
         if _fx.is_traced(x):
             return _fx.record(self.forward, locals())
         _checks.check_tensor("x", x)
         if x.dim() == 3:
             _checks.check_lead("x", x, "C,R,S", (self.in_channels, None, None))
-            return self.forward(x[None], None if mask is None else mask[None]).squeeze(0)
+            return not_a_view(self.forward(x[None], mask).squeeze(0))
         _checks.check_lead("x", x, "B,C,R,S", (None, self.in_channels, None, None))
         cells = x.permute(0, 2, 3, 1)
-        out = self._mix(cells, _cell_mask(mask, cells), self.stride).permute(0, 3, 1, 2)
-        return out if x.stride(1) == 1 and not x.is_contiguous() else out.contiguous()
+        out = self._mix(cells, self._cell_mask(mask, cells), self.stride).permute(0, 3, 1, 2)
+        channels_last = x.stride(1) == 1 and not x.is_contiguous()
+        return not_a_view(out if channels_last else out.contiguous())
 
     def extra_repr(self) -> str:
         strided = {} if self.stride == (1, 1) else {"stride": self.stride}
@@ -226,7 +234,10 @@ class GridLSTMBlock(_VisionLayer):
 
     input_format = "NCHW"  # for a block that was pickled without them
     num_prefix_tokens: int | None = None
+    is_inserted = False  # by `insert_blocks`
+    image_grid: Ambient | None = None  # the grid of the present image's tokens, if the model tells
 
+    @without_kernel_size(widths=1)
     def __init__(
         self,
         channels: int,
@@ -294,6 +305,8 @@ class GridLSTMBlock(_VisionLayer):
     def _change_tokens(
         self, x: Tensor, mask: Tensor | None, grid_size: GridSize, attn_mask: Tensor | None
     ) -> Tensor:
+        if grid_size is None and self.image_grid is not None:
+            grid_size = self.image_grid.get()
         grid = self.grid_size if grid_size is None else _tokens.as_pair("grid_size", grid_size)
         if grid is None:
             raise ValueError(
@@ -305,14 +318,25 @@ class GridLSTMBlock(_VisionLayer):
         cells = x[:, prefix:].unflatten(1, grid)
         if attn_mask is not None:
             unpadded = _tokens.unpadded(attn_mask, x)[:, prefix:].unflatten(1, grid)
-            mask = _cell_mask(mask, cells)
+            mask = self._cell_mask(mask, cells)
             mask = unpadded if mask is None else mask & unpadded
         return F.pad(self._change(cells, mask).flatten(1, 2), (0, 0, prefix, 0))
 
     def _change(self, cells: Tensor, mask: Tensor | None) -> Tensor:
-        mask = _cell_mask(mask, cells)
+        mask = self._cell_mask(mask, cells)
         # `grid_lstm` masks its input too, but after the norm, whose gradients a NaN would reach.
         return self._mix(self.norm(_masked(cells, mask)), mask)
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Sets `recompute`. Some of timm's models call this on each of their stages."""
+        self.recompute = enable
+
+    def __getitem__(self, index: int) -> "GridLSTMBlock":
+        """Among a model's stages, a block is a stage of one layer, for code that loops over those.
+
+        This is no `__iter__`, since tools that flatten every Iterable would never finish.
+        """
+        return [self][index]
 
     def extra_repr(self) -> str:
         defaults = {"input_format": "NCHW", "grid_size": None, "num_prefix_tokens": None}

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
@@ -128,6 +129,16 @@ def test_the_output_may_be_changed_in_place(model, inputs):
         expected = results(model, inputs, rectified)
     with CPU.active():
         assert_same(results(model, inputs, rectified), expected)
+
+
+@every_module
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_no_output_is_a_view(host, inputs, backend):
+    """A change in place would drop its hooks, such as FSDP's."""
+    channels_last = [t.movedim(1, -1).contiguous().movedim(-1, 1) for t in inputs[:1]] + [inputs[1]]
+    for given in (inputs, channels_last):
+        outputs = tree_leaves(host(backend=backend).call(*given))
+        assert not any(out._is_view() for out in outputs)
 
 
 @every_module

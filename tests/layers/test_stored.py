@@ -1,12 +1,18 @@
 """The state_dicts and pickles of earlier releases load whole, and give their old outputs."""
 
 import copy
+import pickle
+import subprocess
+import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+from torch import nn
 
+from gridlstm import insert_blocks
 from support.accuracy import assert_close
 from support.layers import Attention, Block, Cell, Image, Sentinel, every_module, loss
 
@@ -70,3 +76,35 @@ def test_a_pickle_of_version_1(host):
     model, stored = host(), torch.load(FIXTURE.with_name("layers-v1.pt"), weights_only=False)
     model.layer, x, other, output = stored[host.__name__]
     assert_close(model(x, other), output)
+
+
+def inserted(name):
+    """A pickled model with inserted blocks, two batches and their outputs."""
+    return torch.load(FIXTURE.with_name("inserted-blocks-v1.pt"), weights_only=False)[name]
+
+
+@pytest.mark.parametrize("name", ["cnn", "tokens"])
+def test_a_pickle_with_inserted_blocks_keeps_its_hooks(name):
+    model, batches, outputs = inserted(name)
+    for other in (model, pickle.loads(pickle.dumps(model))):
+        for x, output in zip(batches, outputs, strict=True):
+            assert_close(other(x), output)
+
+
+def test_such_a_pickle_survives_a_tool_in_a_new_process():
+    code = """
+import torch
+model, (x, _), (out, _) = torch.load("inserted-blocks-v1.pt", weights_only=False)["cnn"]
+torch.testing.assert_close(torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)(x), out)
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=FIXTURE.parent, check=True)
+
+
+def test_the_state_dict_of_inserted_blocks_loads():
+    stored, (x, _), (output, _) = inserted("cnn")
+    stage = nn.Sequential(nn.ReLU(), nn.Conv2d(5, 6, 1))
+    layers = OrderedDict(conv=nn.Conv2d(3, 5, 3, 2, 1), bn=nn.BatchNorm2d(5), stage=stage)
+    model = nn.Sequential(layers).eval()
+    insert_blocks(model, ["bn", "stage"], x, hidden_size=2, directions=2)
+    model.load_state_dict(stored.state_dict())
+    assert_close(model(x), output)

@@ -197,6 +197,31 @@ def test_repr():
     )
 
 
+@pytest.mark.parametrize(
+    ("arguments", "keywords"),
+    [
+        *(((64, 128, size), {}) for size in (1, 2, 3, 5, 7, 11, (3, 3), [1, 7])),
+        ((8, 8, 3), {}),
+        ((3, 96, 4), {"stride": 4}),
+        ((64, 128, 3, 1, 1), {}),
+        ((64, 128, 3), {"padding": 1}),
+        ((64, 128), {"kernel_size": 3}),
+    ],
+    ids=str,
+)
+def test_a_convolutions_arguments_are_refused(arguments, keywords):
+    with pytest.raises((TypeError, ValueError), match="GridLSTM2d has no kernel size"):
+        GridLSTM2d(*arguments, **keywords)
+    with pytest.raises((TypeError, ValueError), match="GridLSTMBlock has no kernel size"):
+        GridLSTMBlock(*arguments[1:], **keywords)
+
+
+def test_a_real_hidden_size_may_be_given_by_position():
+    for sizes in [(64, 128, 32), (64, 128, 16), (32, 32, 8), (32, 32, 4), (64, 64, 13), (4, 6, 3)]:
+        assert GridLSTM2d(*sizes).hidden_size == GridLSTMBlock(*sizes[1:]).hidden_size == sizes[2]
+    assert GridLSTM2d(64, 128, hidden_size=3).hidden_size == 3
+
+
 TOKENS = torch.zeros(1, 4, 3)
 
 

@@ -45,14 +45,19 @@ def assert_refused(op, name, value, message=""):
 @pytest.mark.parametrize(("op", "name"), EVERY_TENSOR, ids=[name for _, name in EVERY_TENSOR])
 @pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
 def test_a_spoiled_tensor(op, name, spoil):
-    assert_refused(op, name, spoil(PROBLEMS[op][name]))
+    spoiled = spoil(PROBLEMS[op][name])
+    if name == "mask" and spoil is SPOILERS["a dimension less"]:  # (R,S) would broadcast
+        spoiled = spoiled.t()
+    assert_refused(op, name, spoiled)
 
 
 @pytest.mark.parametrize("name", [*EVERY_EXTRA, "weight_ih"])
 def test_a_wrong_size_in_any_dimension(name):
     tensor = PROBLEMS[grid_lstm][name]
     for dim in range(tensor.dim()):
-        assert_refused(grid_lstm, name, tensor.narrow(dim, 0, 1))
+        assert_refused(grid_lstm, name, torch.cat([tensor, tensor], dim))
+        if name != "mask":  # which broadcasts
+            assert_refused(grid_lstm, name, tensor.narrow(dim, 0, 1))
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,19 @@
 """The CPU's buffers are reused, but never while anything still needs them."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import gridlstm
+from gridlstm import _model_ops, functional
 from gridlstm._backends import cpu, pool
 from gridlstm.functional import grid_lstm
 from support.backends import require
-from support.problems import EVERY_EXTRA, gradients, grid_problem, joined, move
-from support.word_ops import BIGRID, loop_problem, word_loop
+from support.problems import EVERY_EXTRA, SMALL_PROBLEMS, gradients, grid_problem, joined, move
+from support.word_ops import BIGRID, loop_problem, spatial_attention, word_loop, word_problem
 
 MB = 1 << 20
 OPS = {
@@ -60,6 +63,35 @@ def test_it_keeps_no_more_than_its_limit(buffers, monkeypatch):
     assert buffers.idle_bytes == 3 * MB
 
 
+def lines_run_by(function):
+    lines = []
+
+    def count(frame, event, _):
+        lines.append(event)
+        return count
+
+    before = sys.gettrace()
+    sys.settrace(count)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return len(lines)
+
+
+def test_many_idle_buffers_make_no_work(buffers):
+    def take_some():
+        return [buffers.empty((size,), torch.uint8) for size in (1024, 64)]
+
+    work = []
+    for count in (10, 2000):
+        buffers.clear()
+        held = [buffers.empty((1024,), torch.uint8) for _ in range(count)]
+        held.clear()
+        work.append(lines_run_by(take_some))
+    assert work[1] <= work[0]
+
+
 def step(op, problem, varied, factor):
     given = move(problem | {varied: problem[varied] * factor}, requires_grad=True)
     return joined(op(**given, backend="cpu")).square().sum(), given
@@ -101,3 +133,45 @@ def test_a_result_is_an_ordinary_tensor():
     out.sum().backward()
     assert out.untyped_storage().nbytes() == out.nbytes
     assert torch.equal(out.detach().clone(), out.detach().share_memory_())
+
+
+def packed_lstm(gates, backend):
+    recurrent = torch.nn.Linear(4, 16, False, dtype=gates.dtype)
+    return _model_ops.packed_lstm(gates, recurrent, [3, 2], backend=backend)
+
+
+EVERY_OP = {name: (getattr(functional, name), p) for name, p in SMALL_PROBLEMS.items()} | {
+    "one direction": (grid_lstm, grid_problem(2, 2, 3, 4, 5, 1, recompute=True)),
+    "spatial_attention": (spatial_attention, word_problem(2, 3, 2, 3, 5, 4, BIGRID)),
+    "word_loop": OPS["word_loop"][:2],
+    "packed_lstm": (packed_lstm, {"gates": torch.ones(5, 16)}),
+    "linear": (_model_ops.linear, {"x": torch.ones(5, 16), "weight": torch.ones(8, 16)}),
+}
+
+
+@pytest.mark.parametrize(("op", "problem"), EVERY_OP.values(), ids=EVERY_OP)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_result_and_gradient_can_be_resized(op, problem, dtype):
+    given = move(problem, dtype=dtype, requires_grad=True)
+    out = op(**given, backend="cpu")
+    found = [*tree_leaves(out), *gradients(joined(out).sum(), given, None).values()]
+    with torch.no_grad():
+        found += tree_leaves(op(**given, backend="cpu"))
+    for tensor in (tensor.detach().flatten() for tensor in found):
+        assert tensor.untyped_storage().resizable()  # a refused `resize_` would corrupt memory
+        before = tensor.clone()
+        tensor.resize_(100_000)[len(before) :] = 0
+        assert torch.equal(tensor[: len(before)], before)
+
+
+@pytest.mark.parametrize("op", SMALL_PROBLEMS)
+def test_no_op_multiplies_half_precision_in_torch(op):
+    """There oneDNN would keep a compiled kernel for each new shape, and memory would grow."""
+    given = move(SMALL_PROBLEMS[op], dtype=torch.bfloat16, requires_grad=True)
+    cpu_only = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=cpu_only, record_shapes=True) as profile:
+        gradients(joined(getattr(functional, op)(**given, backend="cpu")).sum(), given, None)
+    events = profile.profiler.kineto_results.events()
+    in_half = {event.name() for event in events if "c10::BFloat16" in event.dtypes()}
+    assert any(name.endswith("_bwd") for name in in_half)
+    assert not [name for name in in_half if name.endswith("mm")]

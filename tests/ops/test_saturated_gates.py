@@ -6,6 +6,7 @@ import torch
 from gridlstm import _model_ops, functional
 from support import equations, word_ops
 from support.accuracy import assert_close
+from support.compare import assert_matches_equations
 from support.problems import (
     attention_problem,
     gradients,
@@ -31,10 +32,9 @@ def gate_biases(*values):
 
 def through_lstm(c, bias, steps):
     zeros = c.new_zeros
-    state = (zeros(1, H), c[None])
-    return functional.lstm(zeros(1, steps, 1), zeros(4 * H, 1), zeros(4 * H, H), bias, state=state)[
-        1
-    ][1][0]
+    weights = (zeros(4 * H, 1), zeros(4 * H, H), bias)
+    _, (_, last) = functional.lstm(zeros(1, steps, 1), *weights, state=(zeros(1, H), c[None]))
+    return last[0]
 
 
 def through_packed_lstm(c, bias, steps):
@@ -67,6 +67,32 @@ def test_a_long_memory_fades_in_backward_as_in_forward(target, dtype, through):
     assert_close(last, f**steps)
     assert_close(d_c, f**steps)
     assert_close(d_bias[H : 2 * H], steps * f**steps * (1 - f))
+
+
+@on(BACKENDS[:2])
+@in_half_precision
+@pytest.mark.parametrize(
+    ("op", "problem"),
+    [
+        ("lstm", lstm_problem(1, 1, 2, H, gates=4, extras=("bias",))),
+        ("grid_lstm", grid_problem(1, 1, 1, 2, H, 1, extras=("bias",))),
+        ("attention_grid_lstm", attention_problem(1, None, 1, 1, H, readout="edges")),
+    ],
+)
+def test_the_weights_gradients_add_up_over_many_equal_steps(target, dtype, op, problem):
+    def repeated(tensor):
+        return tensor.repeat_interleave(400, 1 if op == "lstm" else 2)
+
+    problem = problem | {
+        n: repeated(problem[n]) for n in problem.keys() & {"x", "projected", "alpha"}
+    }
+    given = move(problem, target.device, dtype, True)
+    exact = move(given, target.device, torch.float64, True)
+    with target.active():
+        found = gradients(joined(getattr(functional, op)(**given)).float().sum(), given, None)
+    expected = gradients(joined(getattr(equations, op)(**exact)).sum(), exact, None)
+    for name in expected.keys() & {"weight_hh", "bias"}:
+        assert_close(found[name], expected[name], name)
 
 
 def saturated_grid(gate, bias):
@@ -123,6 +149,15 @@ def test_each_saturated_gate_has_its_own_gradient(target, dtype, op):
                 found = bias_gradients(function, given, *where)[gate]
             expected = bias_gradients(getattr(equations, op), exact, *where)[gate]
             assert_close(found, expected, f"the gradient of {name} at {bias}")
+
+
+@on(NATIVE)
+def test_one_input_for_all_steps_saturates_the_gates_alike(target):
+    """Their rounding errors then add up over the steps, where otherwise they would cancel."""
+    problem = lstm_problem(5, 30, 4, 33, gates=4, extras=("bias",))
+    problem["x"] = torch.full((1, 1, 4), 1.0).expand(5, 30, 4)
+    problem["weight_ih"] = torch.full((1, 1), 1.0).expand(4 * 33, 4)
+    assert_matches_equations("lstm", problem, target, "bfloat16")
 
 
 @on(BACKENDS[1:])

@@ -1,0 +1,81 @@
+"""Values that reach the layers beside their arguments, such as the backend of `use_backend`.
+
+Each thread has its own. Activation checkpointing runs a part of forward again during backward, when
+they have changed, and on a GPU in another thread. So a checkpoint is made to restore them.
+"""
+
+import contextlib
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gridlstm._torch_compat import enclosing_checkpoints
+
+_by_name: "weakref.WeakValueDictionary[str, Ambient]" = weakref.WeakValueDictionary()
+
+
+class Ambient(threading.local):
+    """A value for each thread, which is None at first. A copy or a pickle is the same object."""
+
+    value: Any = None
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ambient, (self.name,)
+
+    def get(self) -> Any:
+        record_in_checkpoints()
+        return self.value
+
+    @contextlib.contextmanager
+    def set_to(self, value: Any) -> Iterator[None]:
+        record_in_checkpoints()  # what they ran before this block must see the earlier value
+        with _set_all({self: value}):
+            yield
+
+
+def ambient(name: str | None = None) -> Ambient:
+    """The one of this name, or a new one. Pickles name this function."""
+    name = name or uuid.uuid4().hex
+    return _by_name.setdefault(name, Ambient(name))
+
+
+@contextlib.contextmanager
+def _set_all(values: Mapping[Ambient, Any]) -> Iterator[None]:
+    before = [(variable, variable.value) for variable in values]
+    for variable, value in values.items():
+        variable.value = value
+    try:
+        yield
+    finally:
+        for variable, value in before:
+            variable.value = value
+
+
+class _WithPresentValues:
+    """Calls a function with the values that this thread has now."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        variables = (reference() for reference in _by_name.valuerefs())
+        self.values = {variable: variable.value for variable in variables if variable is not None}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _set_all(self.values):
+            return self.function(*args, **kwargs)
+
+
+def record_in_checkpoints() -> None:
+    """Makes every checkpoint around the caller restore the present values, if it has none yet."""
+    if torch.compiler.is_compiling():
+        return
+    for checkpoint, attribute in enclosing_checkpoints():
+        function = getattr(checkpoint, attribute, None)
+        if function is not None and not isinstance(function, _WithPresentValues):
+            setattr(checkpoint, attribute, _WithPresentValues(function))

@@ -1,0 +1,42 @@
+"""Catches a convolution's arguments, typed for a layer that takes its place."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+_KERNEL_SIZES = (1, 2, 3, 5, 7, 9, 11)
+_CONV_KEYWORDS = ("kernel_size", "padding", "dilation", "groups", "padding_mode")
+
+
+def _is_kernel_size(size: object, channels: object, stride: object) -> bool:
+    """A hidden size is plausible if h and h' together are as wide as the output."""
+    if isinstance(size, tuple | list):
+        return True
+    usual = size in (*_KERNEL_SIZES, stride)
+    return isinstance(size, int) and isinstance(channels, int) and usual and 2 * size < channels
+
+
+def without_kernel_size(widths: int) -> Callable[[Constructor], Constructor]:
+    """For a constructor that takes so many numbers of channels, and then the hidden size."""
+
+    def decorate(constructor: Constructor) -> Constructor:
+        @functools.wraps(constructor)
+        def checked(self: object, *args: Any, **kwargs: Any) -> None:
+            layer = constructor.__qualname__.partition(".")[0]
+            reason = f"{layer} has no kernel size or padding, since each cell sees the whole grid"
+            if unknown := [name for name in _CONV_KEYWORDS if name in kwargs]:
+                raise TypeError(f"{reason}. Leave out {', '.join(unknown)}")
+            if len(args) > widths + 1:
+                raise TypeError(f"{reason}. Give all but the channels by keyword")
+            if len(args) > widths and _is_kernel_size(args[-1], args[-2], kwargs.get("stride")):
+                raise ValueError(
+                    f"hidden_size must not be a kernel size; got {args[-1]!r}. {reason}. Leave it "
+                    "out, or pass hidden_size by keyword if you mean it"
+                )
+            constructor(self, *args, **kwargs)
+
+        return cast(Constructor, checked)
+
+    return decorate

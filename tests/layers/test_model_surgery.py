@@ -1,0 +1,184 @@
+"""Inserted blocks among tools that replace, wrap and store a model's modules."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torchvision
+from torch import nn
+from torchvision.models._utils import IntermediateLayerGetter
+
+from gridlstm import GridLSTMBlock, insert_blocks
+from support.accuracy import assert_close
+from support.hosts import (
+    SIZE,
+    densenet,
+    features,
+    hf_convnext,
+    hf_dinov2,
+    hf_layer,
+    hf_swin,
+    hf_vit,
+    images,
+    resnet,
+    vit,
+)
+from support.layers import Attention, loss, trained
+
+
+def with_blocks(model, after, x):
+    """Returns the model's output."""
+    for block in insert_blocks(model.eval(), after, x, hidden_size=4).values():
+        trained(block)
+    return features(model, x)
+
+
+def block_keys(model):
+    return [key for key in model.state_dict() if ".gridlstm." in key]
+
+
+def rebuilt_by_hand(model, assign):
+    for parent in list(model.modules()):
+        for name, old in parent.named_children():
+            if isinstance(old, nn.BatchNorm2d):
+                new = nn.BatchNorm2d(old.num_features)
+                new.load_state_dict(old.state_dict(), strict=False)
+                assign(parent, name, new)
+    return model
+
+
+REPLACERS = {
+    "torch's SyncBatchNorm": nn.SyncBatchNorm.convert_sync_batchnorm,
+    "timm's SyncBatchNorm": timm.layers.convert_sync_batchnorm,
+    "FrozenBatchNorm": timm.layers.freeze_batch_norm_2d,
+    "setattr": lambda model: rebuilt_by_hand(model, setattr),
+    "_modules": lambda model: rebuilt_by_hand(
+        model, lambda m, k, new: m._modules.__setitem__(k, new)
+    ),
+}
+
+
+@pytest.mark.parametrize("replace", REPLACERS.values(), ids=REPLACERS)
+@pytest.mark.parametrize(
+    ("build", "after"),
+    [
+        (resnet, ["bn1", "conv1.1", "layer1"]),
+        (densenet, ["features.norm0", "features.denseblock1"]),
+    ],
+)
+@pytest.mark.parametrize("stored", [False, True], ids=["new", "pickled"])
+def test_a_block_outlives_its_host(replace, build, after, stored):
+    model, x = build(), images()
+    expected, keys = with_blocks(model, after, x), block_keys(model)
+    model = replace(pickle.loads(pickle.dumps(model)) if stored else model).eval()
+    assert_close(model(x), expected)
+    assert block_keys(model) == keys
+
+
+def test_also_under_a_new_parent():
+    model, x = torchvision.models.resnet18(), images()
+    with_blocks(model, "bn1", x)
+    body = IntermediateLayerGetter(model, {"layer1": "out"})
+    expected = body(x)["out"]
+    body = nn.SyncBatchNorm.convert_sync_batchnorm(body)
+    assert isinstance(body["bn1"], nn.SyncBatchNorm)
+    assert_close(body(x)["out"], expected)
+
+
+def test_a_new_patch_embedding_still_tells_the_grid():
+    model, turned = vit(), images(SIZE[::-1])
+    with_blocks(model, "blocks.0", images())
+    expected, new = model(turned), nn.Conv2d(3, model.embed_dim, 16, 16)
+    model(images())
+    new.load_state_dict(model.patch_embed.proj.state_dict())
+    model.patch_embed.proj = new
+    assert torch.equal(model(turned), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_dynamic_quantization():
+    model, x = vit(), images()
+    quantize = torch.ao.quantization.quantize_dynamic
+    by_hand = quantize(model.eval(), {nn.Linear})
+    with_blocks(model, "blocks.0.mlp.fc2", x)
+    by_hand.blocks[0].mlp.drop2 = copy.deepcopy(model.blocks[0].mlp.fc2.gridlstm)
+    assert torch.equal(quantize(model, {nn.Linear})(x), by_hand(x))
+
+
+def test_a_wrapper_or_a_new_order_moves_no_block():
+    model, x = vit(), images()
+    expected, keys = with_blocks(model, "blocks.0", x), block_keys(model)
+    model.blocks[0], model.blocks[1] = model.blocks[1], model.blocks[0]
+    model.blocks[0], model.blocks[1] = model.blocks[1], model.blocks[0]
+    model.blocks.insert(0, nn.Identity())
+    model.blocks[1] = nn.Sequential(model.blocks[1])
+    assert torch.equal(model(x), expected)
+    assert len(block_keys(model)) == len(keys)
+
+
+def test_a_block_placed_by_hand_is_left_alone():
+    model = nn.ModuleDict({"part": nn.Linear(2, 2)})
+    insert_blocks(resnet(), "bn1", images())
+    model["part"].gridlstm = GridLSTMBlock(2)
+    model["part"] = nn.Identity()
+    assert not model.state_dict()
+
+
+def take_a_step(model, x):
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    loss(features(model, x)).backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("after", ["blocks.0", "blocks.0.mlp.fc2"])
+def test_peft_trains_stores_and_merges_a_model_with_blocks(after, tmp_path):
+    """The adapters also wrap the patch embedding, and in one case the block's host."""
+    plain, x, turned = vit(), images(), images(SIZE[::-1])
+    model = copy.deepcopy(plain)
+    with_blocks(model, after, x)
+    expected, bias = model(turned), model.get_submodule(after).gridlstm.bias.clone()
+    config = peft.LoraConfig(r=2, target_modules=["fc2", "proj"], modules_to_save=["gridlstm"])
+    model = peft.get_peft_model(model, config)
+    model(x)
+    assert_close(model(turned), expected)
+
+    take_a_step(model, turned)
+    expected = model(turned)
+    model.save_pretrained(tmp_path)
+    insert_blocks(plain.eval(), after, x, hidden_size=4)
+    assert_close(peft.PeftModel.from_pretrained(plain, tmp_path)(turned), expected)
+    merged = model.merge_and_unload()
+    assert_close(merged(turned), expected)
+    assert not torch.equal(merged.get_submodule(after).gridlstm.bias, bias)
+
+
+def test_peft_adapts_the_attentions_projections():
+    host = Attention()
+    inputs, config = host.inputs(), peft.LoraConfig(r=2, target_modules=["key", "query"])
+    before, model = host(*inputs), peft.get_peft_model(host, config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter)
+    adapted = model(*inputs)
+    assert not torch.allclose(adapted, before)
+    assert_close(model.merge_and_unload()(*inputs), adapted)
+
+
+@pytest.mark.parametrize("build", [hf_vit, hf_dinov2, hf_swin, hf_convnext])
+@pytest.mark.parametrize("pretrained", [False, True], ids=["from config", "from_pretrained"])
+def test_what_save_pretrained_wrote_loads(build, pretrained, tmp_path):
+    model, x = build(), images((64, 64))
+    after = hf_layer(model, 0)
+    expected = with_blocks(model, after, x)
+    model.save_pretrained(tmp_path)
+
+    reloaded = type(model).from_pretrained(tmp_path) if pretrained else build().eval()
+    insert_blocks(reloaded, after, x, hidden_size=4)
+    for other in (copy.deepcopy(reloaded), reloaded):
+        other.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+        assert_close(features(other, x), expected)
+    reloaded.load_state_dict(model.state_dict())
