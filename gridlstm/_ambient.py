@@ -18,16 +18,36 @@ from gridlstm._torch_compat import enclosing_checkpoints
 _by_name: "weakref.WeakValueDictionary[str, Ambient]" = weakref.WeakValueDictionary()
 
 
+class _Shared:
+    """What all threads see of an `Ambient`."""
+
+    def __init__(self) -> None:
+        self.latest: Any = None  # a writer may leave its value here, for threads that have none
+
+
 class Ambient(threading.local):
-    """A value for each thread, which is None at first. A copy or a pickle is the same object."""
+    """A value for each thread, which is None at first.
 
-    value: Any = None
+    A copy or a pickle is the same object, so that a copy of what reads it stays informed.
+    """
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, shared: "_Shared") -> None:
+        self.name, self.shared = name, shared
+        self.value: Any = None  # torch 2.11's compiler would take a class's default for the value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ambient, (self.name,)
+
+    def split_if_copied(self, memo: dict[Any, Any], redirect: Callable[["Ambient"], None]) -> None:
+        """If this `deepcopy` goes on to a reader, that gets a new one, which `redirect` is told."""
+        memo[self] = redirect
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "Ambient":
+        if self not in memo:
+            return self
+        twin = ambient()
+        memo[self](twin)
+        return twin
 
     def get(self) -> Any:
         record_in_checkpoints()
@@ -43,7 +63,7 @@ class Ambient(threading.local):
 def ambient(name: str | None = None) -> Ambient:
     """The one of this name, or a new one. Pickles name this function."""
     name = name or uuid.uuid4().hex
-    return _by_name.setdefault(name, Ambient(name))
+    return _by_name.setdefault(name, Ambient(name, _Shared()))
 
 
 @contextlib.contextmanager

@@ -105,8 +105,9 @@ def as_mask(
     given = mask
     while len(sizes) < mask.dim() <= 4 and mask.shape[1] == 1:
         mask = mask.squeeze(1)
-    if mask.dim() == 2 and len(sizes) == 3 and mask.shape[0] == sizes[0] != 1:
-        if sizes[0] == sizes[1]:
+    if mask.dim() == 2 and len(sizes) == 3 and mask.shape[0] == sizes[0]:
+        # An exported batch of any size shows that the mask's first axis is that batch.
+        if not isinstance(sizes[0], torch.SymInt) and sizes[0] == sizes[1] != 1:
             raise ValueError(
                 f"mask must have three axes here, since {tuple(mask.shape)} could be (B,S) or "
                 "(R,S). Pass mask[:, None] for the first, or mask[None] for the second"

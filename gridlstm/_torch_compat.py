@@ -63,8 +63,8 @@ def remove_forward_hooks(module: nn.Module, hooks: Sequence[Any]) -> None:
 
 
 def child_table(module: nn.Module) -> dict[str, Any]:
-    """The dict in which a module keeps its children."""
-    return module._modules
+    """The dict in which a module keeps its children. A module of TorchScript has none."""
+    return module._modules if isinstance(module._modules, dict) else {}
 
 
 def set_child_table(module: nn.Module, children: dict[str, Any]) -> None:
@@ -96,8 +96,8 @@ def enclosing_checkpoints() -> Iterator[tuple[object, str]]:
         frame: Any = sys._getframe()
         while frame := frame.f_back:
             code = frame.f_code
-            if code.co_name == "forward" and code.co_varnames[:2] == ("ctx", "run_function"):
-                yield frame.f_locals["ctx"], "run_function"
+            if code.co_name == "forward" and code.co_varnames[:1] == ("ctx",):
+                yield frame.f_locals.get("ctx"), "run_function"
 
 
 def _pack_hooks() -> list[Any]:

@@ -71,7 +71,8 @@ class Sweep(Problem):
     h_states: Tensor | None = None
 
     # Forward writes these if they are given, and backward never changes them.
-    gates: Tensor | None = None  # (D,N,R,S,2,G*H), after the activations; undefined where masked
+    # (D,N,R,S,2,G*H): the activations, encoded if they have 16 bits; undefined where masked.
+    gates: Tensor | None = None
     c_in: Tensor | None = None  # (D,N,R,S,2H) float32: the c|c' that each cell read
     # (D,N,R,S,2H): the h|h' that each cell read. With it, the gradient of weight_hh is one product.
     h_in: Tensor | None = None

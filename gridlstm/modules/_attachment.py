@@ -7,8 +7,10 @@ Pickles of a model with blocks name the classes here.
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,12 +32,21 @@ class RunBlock:
     path: str
     in_tuple: bool
     tokens: bool
+    handed_over: bool = dataclasses.field(default=False, compare=False)
 
     def block_in(self, host: nn.Module) -> nn.Module:
         return functools.reduce(getattr, self.path.split("."), host)
 
-    def __call__(self, module: nn.Module, _: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        block = self.block_in(module)
+    def __call__(self, module: nn.Module, _: Any, *kwargs_and_output: Any) -> Any:
+        # torch's quantization copies hooks to its new modules, as hooks that take no kwargs.
+        if len(kwargs_and_output) == 1:
+            if self.handed_over:
+                return None
+            raise RuntimeError(
+                f"a tool has moved a block's hook to a {type(module).__name__}, and left the block "
+                "behind. Use the tool before insert_blocks"
+            )
+        (kwargs, output), block = kwargs_and_output, self.block_in(module)
         masks = {k: kwargs[k] for k in ("attn_mask", "is_causal") if self.tokens and k in kwargs}
         if self.in_tuple:  # the output may be a proxy of torch.fx, which cannot be unpacked
             return (block(output[0], **masks),) + output[1:]  # noqa: RUF005
@@ -55,17 +66,22 @@ class SetGridSize:
 
     def __call__(self, _: nn.Module, __: Any, output: Any) -> None:
         if isinstance(output, Tensor):  # and no proxy of torch.fx
-            self.grid.value = _layouts.merged(output.shape[-2:], self.merges)
+            self.grid.value = self.grid.shared.latest = _layouts.merged(
+                output.shape[-2:], self.merges
+            )
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "SetGridSize":
+        """The copy tells the same block, unless that is copied along with it."""
+        twin = SetGridSize(self.grid, self.merges)
+        self.grid.split_if_copied(memo, functools.partial(setattr, twin, "grid"))
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if block := state.pop("block", None):  # version 1 of this hook wrote to the block itself
+        if "block" in state:  # version 1 of this hook wrote to the block itself
+            block = state.pop("block")
             state["grid"] = block.image_grid = ambient()
         vars(self).update(state)
         _watch_every_module()
-
-
-def follow_grid(source: nn.Module, hook: SetGridSize, undo: contextlib.ExitStack) -> None:
-    undo.callback(source.register_forward_hook(hook, prepend=True).remove)
 
 
 def _is_sequential(module: nn.Module) -> bool:
@@ -88,82 +104,121 @@ def has_block(host: nn.Module) -> bool:
     return hasattr(_holder(host)[1], CHILD)
 
 
-def attach(block: nn.Module, host: nn.Module, hook: RunBlock, undo: contextlib.ExitStack) -> None:
-    """Makes the host hold and run the block. `hook` gets the block's path in this host."""
+def attach(block: Any, host: nn.Module, hook: RunBlock, undo: contextlib.ExitStack) -> None:
+    """Makes the host hold and run the block, with a hook like this one."""
     path, holder = _holder(host)
     if not hasattr(holder, CHILD):
         holder.add_module(CHILD, block)
         undo.callback(delattr, holder, CHILD)
     if not _is_sequential(host):  # which runs its last child anyway
-        hook = dataclasses.replace(hook, path=".".join([*path, CHILD]))
-        undo.callback(host.register_forward_hook(hook, prepend=True, with_kwargs=True).remove)
+        block.hook = RunBlock(".".join([*path, CHILD]), hook.in_tuple, hook.tokens)
+        undo.callback(host.register_forward_hook(block.hook, prepend=True, with_kwargs=True).remove)
 
 
 def _hooks(module: nn.Module) -> list[RunBlock | SetGridSize]:
     return [hook for hook in forward_hooks(module) if isinstance(hook, RunBlock | SetGridSize)]
 
 
-def _held_block(module: nn.Module) -> nn.Module | None:
-    """An inserted block that this module holds, and does not run as one of its own layers."""
+def _held_block(module: nn.Module) -> Any:
+    """An inserted block that this module holds for a hook, which may be another module's."""
     block = child_table(module).get(CHILD)
-    inserted = getattr(block, "is_inserted", False) or _hooks(module)
-    return block if inserted and not _is_sequential(module) else None
+    return block if getattr(block, "hook", None) and not _is_sequential(module) else None
 
 
-def _is_involved(module: nn.Module | None) -> bool:
-    return isinstance(module, nn.Module) and bool(_hooks(module) or _held_block(module))
+def _is_involved(module: nn.Module) -> bool:
+    return bool(_hooks(module)) or _held_block(module) is not None
 
 
-def _before_replacing(children: Mapping[str, Any], name: str, new: nn.Module | None) -> None:
+def _count_blocks(module: nn.Module) -> int:
+    return sum(name.rpartition(".")[2] == CHILD for name, _ in module.named_modules())
+
+
+def _brings_the_block(new: nn.Module, old: nn.Module) -> bool:
+    """Whether it runs a block already: as a copy, a trace or a wrapper of the old module."""
+    has_child = CHILD in child_table(new)
+    has_hooks = all(hook in _hooks(new) for hook in _hooks(old))
+    if (has_hooks and (has_child or CHILD not in child_table(old))) or old in new.modules():
+        return True
+    blocks = _count_blocks(new)
+    is_trace = isinstance(new, torch.jit.ScriptModule | torch.fx.GraphModule)
+    if has_child and not (is_trace or _hooks(new) or _is_sequential(new)):
+        blocks -= 1  # a tool has copied the children, and no hook runs this one
+    return blocks >= _count_blocks(old) > 0
+
+
+def _hand_over(old: nn.Module, new: nn.Module, undo: contextlib.ExitStack) -> None:
+    hooks, held = _hooks(old), _held_block(old)
+    is_fused = held is not None and held.hook.path == CHILD and held.hook not in hooks
+    if is_fused:  # `fuse_modules` has taken its hook away, and may keep it inside the fused module
+        hooks.append(held.hook)
+    only_holds = held is not None and held.hook.path != CHILD  # for a container around it
+    if isinstance(new, torch.jit.ScriptModule) or (only_holds and isinstance(new, _CONTAINERS)):
+        raise ValueError(
+            f"a {type(new).__name__} cannot replace a module that an inserted block depends on. "
+            "Replace it before you call insert_blocks"
+        )
+    remove_forward_hooks(new, hooks)
+    for hook in hooks:
+        if isinstance(hook, RunBlock):
+            hook.handed_over = True
+            attach(hook.block_in(old), new, hook, undo)
+        else:
+            undo.callback(new.register_forward_hook(hook).remove)
+    if only_holds and not hasattr(new, CHILD):
+        new.add_module(CHILD, held)
+    if is_fused:
+        delattr(old, CHILD)
+
+
+# For each replaced host that still exists: its parent's table, and how to take its block back.
+_replaced: "weakref.WeakKeyDictionary[nn.Module, tuple[int, contextlib.ExitStack]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _replacement(children: Mapping[str, Any], name: str, new: Any) -> Any:
+    """What to store for `new` in a table of children. It has the block of the child before it."""
+    if not isinstance(new, nn.Module):
+        return new
+    if _replaced and _replaced.get(new, (None,))[0] == id(children):
+        _replaced.pop(new)[1].close()  # the children were only changing places
     old = children.get(name)
-    if old is None or new is None or new is old or not _is_involved(old):
-        return
-    if any(child in (old, new) for key, child in children.items() if key != name):
-        return  # the children are only changing places
-    # A wrapper, such as FSDP's, calls the old module as it is. An adapter of peft adds to its
-    # output, and may later be merged into it, so there the block must follow the sum.
+    if old is None or old is new or not _is_involved(old):
+        return new
+    if any(child is old for key, child in children.items() if key != name):
+        return new
+    undo = contextlib.ExitStack()
+    # An adapter of peft adds to its layer's output, and may be merged into it, so the block must
+    # follow the sum.
     is_adapter = getattr(new, "base_layer", None) is old
-    if is_adapter or old not in new.modules():
-        _copy_connections(old, new)
     if is_adapter:
+        _hand_over(old, new, undo)
         remove_forward_hooks(old, _hooks(old))
         child_table(old).pop(CHILD, None)
-
-
-def _copy_connections(old: nn.Module, new: nn.Module) -> None:
-    hooks, kept = _hooks(old), contextlib.ExitStack()
-    remove_forward_hooks(new, hooks)  # a tool may have copied them, and lost their options
-    for hook in reversed(hooks):
-        if isinstance(hook, RunBlock):
-            attach(hook.block_in(old), new, hook, kept)
-        else:
-            follow_grid(new, hook, kept)
-    held = _held_block(old)
-    if held is not None and not has_block(new):  # for a container around it, whose hook runs it
-        if isinstance(new, _CONTAINERS):
-            raise ValueError(
-                f"a {type(new).__name__} cannot replace a module that holds an inserted block. "
-                "Replace it before you call insert_blocks"
-            )
-        new.add_module(CHILD, held)
-
-
-def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    _before_replacing(child_table(parent), name, new)
+    elif not _brings_the_block(new, old):
+        if not new.state_dict():  # such as an activation, which may serve many places at once
+            new = copy.deepcopy(new)
+        _hand_over(old, new, undo)
+        _replaced[old] = id(children), undo
+    return new
 
 
 @functools.cache
 def _watch_every_module() -> None:
     """Sees `setattr` and `add_module`, also on a parent that is built after the insertion."""
-    torch.nn.modules.module.register_module_module_registration_hook(_on_registration)
+
+    def on_registration(parent: nn.Module, name: str, new: Any) -> Any:
+        children = child_table(parent)
+        return new if isinstance(children, WatchedChildren) else _replacement(children, name, new)
+
+    torch.nn.modules.module.register_module_module_registration_hook(on_registration)
 
 
 class WatchedChildren(dict[str, Any]):
     """A module's table of children, for tools that write to it directly, as quantization does."""
 
-    def __setitem__(self, name: str, new: nn.Module | None) -> None:
-        _before_replacing(self, name, new)
-        super().__setitem__(name, new)
+    def __setitem__(self, name: str, new: Any) -> None:
+        super().__setitem__(name, _replacement(self, name, new))
 
 
 def keep_connected(model: nn.Module) -> None:

@@ -11,6 +11,7 @@ from gridlstm import _checks
 from gridlstm._ambient import ambient
 
 _MASK = ambient("padding_mask")
+_MOST_HALVINGS = 16
 
 
 class Reduction(NamedTuple):
@@ -65,6 +66,15 @@ def padding_mask(mask: Tensor | None) -> Iterator[None]:
         yield
 
 
+def _reduction_that_fits(pixels: int, cells: int, known: Reduction | None) -> Reduction | None:
+    if known is None:
+        strides = (2**power for power in range(_MOST_HALVINGS + 1))
+        return next((Reduction.rounding_up(s) for s in strides if s * cells == pixels), None)
+    # A model may pad an image to whole patches, where no layer shows it.
+    candidates = (known, Reduction.rounding_up(known.stride))
+    return next((rule for rule in candidates if rule.cells(pixels) == cells), None)
+
+
 def mask_for(cells: Tensor, reductions: Reductions | None) -> Tensor | None:
     """The mask of `padding_mask`, if there is one, shrunk to the grid of `cells` (B,R,S,C)."""
     mask = _MASK.get()
@@ -74,14 +84,12 @@ def mask_for(cells: Tensor, reductions: Reductions | None) -> Tensor | None:
     for axis, (pixels, count) in enumerate(zip(size, grid, strict=True)):
         if pixels in (count, 1):
             continue
-        rule = reductions[axis] if reductions else Reduction.rounding_up(max(pixels // count, 1))
-        if rule.cells(pixels) != count:  # the model may pad an image to whole patches
-            rule = Reduction.rounding_up(rule.stride)
-        if rule.cells(pixels) != count:
+        rule = _reduction_that_fits(pixels, count, reductions and reductions[axis])
+        if rule is None:
             raise ValueError(
-                f"the mask of padding_mask must have the size of the model's input, and a layer "
-                f"that insert_blocks did not place needs a multiple of its grid; got {size} for "
-                f"a grid of {grid}"
+                f"the mask of padding_mask must have the size of the model's input; got {size} for "
+                f"a grid of {grid}. For a layer that insert_blocks did not place, that must be the "
+                "grid's size times a power of two"
             )
         # An image alone has a cell if it has this pixel.
         last = torch.arange(1, count + 1, device=mask.device) * rule.stride - rule.slack - 1

@@ -12,10 +12,11 @@ from torch import nn
 
 
 def accept_saved_names(model: nn.Module) -> None:
-    """Makes `load_state_dict` take those names too. Other models stay as they are."""
+    """Makes `load_state_dict` take those names too, in each such model that this one holds."""
     modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is not None and isinstance(model, modeling.PreTrainedModel):
-        model.register_load_state_dict_pre_hook(restore_names)
+    for part in model.modules():
+        if modeling is not None and isinstance(part, modeling.PreTrainedModel):
+            part.register_load_state_dict_pre_hook(restore_names)
 
 
 def restore_names(model: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -36,7 +36,7 @@ def insert_blocks(
 
     The model gives the same outputs until the blocks are trained, and keeps the keys of its
     `state_dict`. To load one that has the blocks, repeat this call first. If the call raises, the
-    model is as it was.
+    model is as it was. A module that later replaces a named one takes over its block.
 
     Args:
         model: a CNN, a channels-last model or a ViT.
@@ -88,8 +88,8 @@ def insert_blocks(
             if source is not None:
                 block.image_grid = ambient()
                 hook = SetGridSize(block.image_grid, source.merges)
-                _attachment.follow_grid(source.module, hook, undo)
-            block.is_inserted, block.reductions = True, _layouts.reductions(grid, earlier)
+                undo.callback(source.module.register_forward_hook(hook).remove)
+            block.reductions = _layouts.reductions(grid, earlier)
             if _attachment.has_block(hosts[name]):
                 raise ValueError(f"after must name modules without a block; {name!r} has one")
             run = RunBlock(_attachment.CHILD, in_tuple=x is not output, tokens=x.dim() == 3)

@@ -1,7 +1,7 @@
 """The Grid LSTM as a layer of a vision model, on images or a ViT's tokens."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -234,8 +234,9 @@ class GridLSTMBlock(_VisionLayer):
 
     input_format = "NCHW"  # for a block that was pickled without them
     num_prefix_tokens: int | None = None
-    is_inserted = False  # by `insert_blocks`
-    image_grid: Ambient | None = None  # the grid of the present image's tokens, if the model tells
+    # `insert_blocks` sets these.
+    hook: Callable[..., Any] | None = None  # that which runs this block
+    image_grid: Ambient | None = None  # the grid of the present image's tokens
 
     @without_kernel_size(widths=1)
     def __init__(
@@ -306,7 +307,7 @@ class GridLSTMBlock(_VisionLayer):
         self, x: Tensor, mask: Tensor | None, grid_size: GridSize, attn_mask: Tensor | None
     ) -> Tensor:
         if grid_size is None and self.image_grid is not None:
-            grid_size = self.image_grid.get()
+            grid_size = self.image_grid.get() or self.image_grid.shared.latest
         grid = self.grid_size if grid_size is None else _tokens.as_pair("grid_size", grid_size)
         if grid is None:
             raise ValueError(

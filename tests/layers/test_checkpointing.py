@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -141,10 +142,11 @@ def test_each_batch_keeps_its_grid_when_compiled(batches, around, reentrant, mon
     assert_same_gradients(gradients(model, two_shapes(model, batches[:2])), expected)
 
 
-def test_a_copy_of_a_block_follows_the_grid_too(batches):
+@pytest.mark.parametrize("twin", [copy.deepcopy, lambda block: pickle.loads(pickle.dumps(block))])
+def test_a_copy_of_a_block_follows_the_grid_too(batches, twin):
     model = with_blocks(vit(), "blocks.0")
     expected = [model(x) for x in batches]
-    model.blocks[0].gridlstm = copy.deepcopy(model.blocks[0].gridlstm)
+    model.blocks[0].gridlstm = twin(model.blocks[0].gridlstm)
     for x, out in zip(batches, expected, strict=True):
         assert torch.equal(model(x), out)
 
@@ -155,6 +157,13 @@ def test_threads_keep_their_own_grids(batches):
     with ThreadPoolExecutor(1) as other:
         other.submit(model, landscape).result()
     assert torch.equal(model.forward_head(model.norm(model.blocks(tokens))), expected)
+
+
+def test_a_thread_that_embeds_no_image_takes_the_latest_grid(batches):
+    model = with_blocks(vit(), "blocks.0")
+    tokens = model._pos_embed(model.patch_embed(batches[1]))
+    with ThreadPoolExecutor(1) as other:
+        assert torch.equal(other.submit(model.blocks, tokens).result(), model.blocks(tokens))
 
 
 @either_kind

@@ -55,6 +55,15 @@ def test_a_mask_that_could_mean_two_things_is_refused(host):
         GRIDS[host](host().layer, torch.randn(R, 5, R, S), random_mask(R, S))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_mask_of_lines_serves_every_batch_of_a_trace():
+    layer, x, mask = Image().layer, torch.randn(R, 5, R, S), random_mask(R, S)
+    free = [{0: torch.export.Dim("B")}] * 2
+    exported = torch.export.export(layer, (x[:2], mask[:2]), dynamic_shapes=free).module()
+    for traced in (exported, torch.jit.trace(layer, (x[:1], mask[:1]))):
+        assert_close(traced(x, mask), layer(x, mask[:, None]))
+
+
 @pytest.mark.parametrize("shape", [(B, 1, 1, S), (B, 1, S), (1, S), (S,)], ids=str)
 def test_a_mask_of_regions_broadcasts(shape):
     attention, cell, values = Attention().layer, Cell().layer, torch.randn(B, S, 5)

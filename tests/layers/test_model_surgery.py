@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+from collections import OrderedDict
 
 import peft
 import pytest
@@ -10,6 +12,7 @@ import timm
 import torch
 import torchvision
 from torch import nn
+from torch.nn.parallel import replicate
 from torchvision.models._utils import IntermediateLayerGetter
 
 from gridlstm import GridLSTMBlock, insert_blocks
@@ -120,6 +123,99 @@ def test_a_wrapper_or_a_new_order_moves_no_block():
     assert len(block_keys(model)) == len(keys)
 
 
+def small_cnn():
+    layers = {"conv": nn.Conv2d(3, 5, 3), "bn": nn.BatchNorm2d(5), "act": nn.ReLU()}
+    layers |= {"conv2": nn.Conv2d(5, 5, 1), "act2": nn.ReLU(), "conv3": nn.Conv2d(5, 5, 1)}
+    return trained(nn.Sequential(OrderedDict(layers)))
+
+
+def fused(*names):
+    return lambda model, x: torch.ao.quantization.fuse_modules(model, list(names), inplace=True)
+
+
+def replaced(name, make):
+    return lambda model, x: setattr(model, name, make(getattr(model, name), model.conv(x).detach()))
+
+
+def with_one_activation(model, x):
+    model.act = model.act2 = nn.ReLU()
+
+
+def rotated_and_back(model, x):
+    names = ["conv2", "act2", "conv3"]
+    layers = [getattr(model, name) for name in names]
+    for order in ((2, 0, 1), (0, 1, 2)):
+        for name, at in zip(names, order, strict=True):
+            setattr(model, name, layers[at])
+
+
+SURGERIES = {
+    "fused with the layer before": ("bn", fused("conv", "bn")),
+    "fused with two": ("act", fused("conv", "bn", "act")),
+    "a copy": ("bn", replaced("bn", lambda bn, x: copy.deepcopy(bn))),
+    "a wrapped copy": ("bn", replaced("bn", lambda bn, x: nn.Sequential(copy.deepcopy(bn)))),
+    "a trace": ("bn", replaced("bn", torch.jit.trace)),
+    "an export": ("bn", replaced("bn", lambda bn, x: torch.export.export(bn, (x,)).module())),
+    "a Sequential": ("act", replaced("act", lambda *_: nn.Sequential(nn.ReLU(), nn.Identity()))),
+    "the first place of one activation": ("act", with_one_activation),
+    "its second place": ("act2", with_one_activation),
+    "rotated": ("act2", rotated_and_back),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("after", "operate"), SURGERIES.values(), ids=SURGERIES)
+def test_a_block_runs_once_whatever_takes_its_hosts_place(after, operate):
+    model, x = small_cnn(), images((6, 7))
+    expected, keys = with_blocks(model, after, x), block_keys(model)
+    operate(model, x)
+    assert_close(model(x), expected)
+    assert len(block_keys(model)) == len(keys)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_beside_a_host_or_in_its_place():
+    model, x = small_cnn(), images((6, 7))
+    model.conv = torch.jit.script(model.conv)
+    expected = with_blocks(model, "conv2", x)
+    with pytest.raises(ValueError, match="before you call insert_blocks"):
+        model.conv2 = torch.jit.script(nn.Conv2d(5, 5, 1))
+    assert torch.equal(model(x), expected)
+    model.conv = nn.Identity()
+
+
+@pytest.mark.parametrize(
+    ("build", "after"), [(vit, "blocks.0"), (densenet, "features.denseblock1")]
+)
+def test_the_replicas_of_data_parallel(build, after, monkeypatch):
+    def on_the_cpu(tensors, devices, detach=False):
+        return [list(tensors) for _ in devices]
+
+    monkeypatch.setattr(
+        sys.modules[replicate.__module__], "_broadcast_coalesced_reshape", on_the_cpu
+    )
+    model, turned = build(), images(SIZE[::-1])
+    with_blocks(model, after, images())
+    found = [replica(turned) for replica in replicate(model, [0, 1])]
+    assert all(torch.equal(out, model(turned)) for out in found)
+
+
+def test_deleting_a_host_removes_its_block():
+    model = resnet()
+    with_blocks(model, "bn1", images())
+    del model.bn1
+    model.bn1 = nn.Identity()
+    assert not block_keys(model)
+
+
+def test_a_copy_of_a_model_has_grids_of_its_own():
+    model, x = vit(), images()
+    expected, teacher = with_blocks(model, "blocks.0", x), copy.deepcopy(model)
+    tokens = model._pos_embed(model.patch_embed(x))
+    teacher(images(SIZE[::-1]))
+    assert torch.equal(model.forward_head(model.norm(model.blocks(tokens))), expected)
+
+
 def test_a_block_placed_by_hand_is_left_alone():
     model = nn.ModuleDict({"part": nn.Linear(2, 2)})
     insert_blocks(resnet(), "bn1", images())
@@ -182,3 +278,12 @@ def test_what_save_pretrained_wrote_loads(build, pretrained, tmp_path):
         other.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
         assert_close(features(other, x), expected)
     reloaded.load_state_dict(model.state_dict())
+
+
+def test_also_inside_another_model(tmp_path):
+    model, reloaded, x = hf_vit(), hf_vit(), images((64, 64))
+    for own in (model, reloaded):
+        with_blocks(nn.Sequential(own), f"0.{hf_layer(own, 0)}", x)
+    model.save_pretrained(tmp_path)
+    reloaded.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    assert_close(features(reloaded, x), features(model, x))
