@@ -109,7 +109,7 @@ def test_each_batch_keeps_its_grid_in_timm(batches, reentrant, after, monkeypatc
 @either_kind
 def test_each_batch_keeps_its_grid_in_transformers(batches, reentrant):
     model = hf_dinov2()
-    with_blocks(model, hf_layer(model, 0)).train()
+    with_blocks(model, f"{hf_layer(model, 0)}.mlp").train()
     expected = gradients(model, two_shapes(model, batches))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same_gradients(gradients(model, two_shapes(model, batches)), expected)

@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -63,6 +64,7 @@ def check_a_new_layer(host, mesh):
     assert_same_parameters(sharded, whole, f"a new {host.__name__}")
 
 
+@CPU.active()
 def check_training(host, mesh):
     torch.manual_seed(0)
     whole = trained(host())
@@ -81,19 +83,22 @@ def check_training(host, mesh):
     assert_same_parameters(sharded, whole, host.__name__)
 
 
-def _run_rank(rank, store):
+def _run_rank(rank, store, check, hosts):
     torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
-    for host in HOSTS:
-        check_a_new_layer(host, mesh)
-    for host in (*HOSTS, Rectified, Inserted):
-        with CPU.active():
-            check_training(host, mesh)
+    for host in hosts:
+        check(host, mesh)
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
-def test_two_ranks_start_and_train_as_one_process_does(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("check", "hosts"),
+    [(check_a_new_layer, HOSTS), (check_training, [*HOSTS, Rectified, Inserted])],
+    ids=["start", "train"],
+)
+def test_two_ranks_do_as_one_process_does(check, hosts, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with CPU.available():
-        torch.multiprocessing.spawn(_run_rank, ((tmp_path / "store").as_uri(),), nprocs=RANKS)
+        store = (tmp_path / "store").as_uri()
+        torch.multiprocessing.spawn(_run_rank, (store, check, hosts), nprocs=RANKS)
