@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,13 @@ def _seeded():
 def _without_first_use_checks(monkeypatch):
     """The tests make their own comparisons, and forbid the reference while a backend runs."""
     monkeypatch.setattr("gridlstm._ops.first_use.CHECKED_DEVICES", ())
+
+
+@pytest.fixture
+def gloo_store(tmp_path, monkeypatch):
+    """The `init_method` of a process group that stays on this machine."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    return (tmp_path / "store").as_uri()
 
 
 @pytest.fixture(scope="session")

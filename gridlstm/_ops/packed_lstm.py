@@ -111,7 +111,8 @@ class PackedLstm(Call):
         gates, h_in, c_in, starts = (buffer.contiguous() for buffer in saved)
         scan = self._scan(tf32, d_results[1], gates, starts)
         scan.c_in, scan.d_h = c_in, dense(d_results[0], gates.dtype)
-        scan.d_gates = d_gates = kernels.result(gates.shape, gates.dtype, gates.device)
+        allocate = kernels.result if self.rows is None else kernels.empty  # with rows, it is summed
+        scan.d_gates = d_gates = allocate(gates.shape, gates.dtype, gates.device)
         kernels.backward(scan)
 
         found = {"gates": d_gates, "state": scan.states}

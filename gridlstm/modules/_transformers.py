@@ -14,16 +14,20 @@ from torch import nn
 def accept_saved_names(model: nn.Module) -> None:
     """Makes `load_state_dict` take those names too, in each such model that this one holds."""
     modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None:
+        return
     for part in model.modules():
-        if modeling is not None and isinstance(part, modeling.PreTrainedModel):
+        if isinstance(part, modeling.PreTrainedModel):
             part.register_load_state_dict_pre_hook(restore_names)
 
 
 def restore_names(model: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """Pickles name this hook."""
     conversions = sys.modules.get("transformers.core_model_loading")
+    if conversions is None:
+        return
     own = model.state_dict()
-    if conversions is None or all(prefix + key in state_dict for key in own):
+    if all(prefix + key in state_dict for key in own):
         return
     # A tensor that comes back as the same object has only been renamed.
     stand_ins = {key: torch.empty_like(value, device="meta") for key, value in own.items()}

@@ -14,11 +14,20 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
-from gridlstm import insert_blocks, padding_mask, use_backend
+from gridlstm import padding_mask, use_backend
 from support.accuracy import assert_close
 from support.backends import CPU
-from support.hosts import SIZE, features, hf_dinov2, hf_layer, images, resnet, vit
-from support.layers import Image, every_module, loss, reference_results, trained
+from support.hosts import (
+    SIZE,
+    features,
+    hf_dinov2,
+    hf_layer,
+    images,
+    insert_trained_blocks,
+    resnet,
+    vit,
+)
+from support.layers import Image, every_module, loss, reference_results
 
 either_kind = pytest.mark.parametrize(
     "reentrant", [False, True], ids=["non-reentrant", "reentrant"]
@@ -81,9 +90,7 @@ def test_nested_checkpoints_and_backends(reentrant, inner):
 
 
 def with_blocks(model, after):
-    for block in insert_blocks(model.eval(), after, images(), hidden_size=4).values():
-        trained(block)
-    return model
+    return insert_trained_blocks(model, after, images())
 
 
 def two_shapes(model, batches):

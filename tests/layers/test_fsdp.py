@@ -1,7 +1,6 @@
 """Two processes with FSDP2, over gloo, train as one process does."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -97,8 +96,6 @@ def _run_rank(rank, store, check, hosts):
     [(check_a_new_layer, HOSTS), (check_training, [*HOSTS, Rectified, Inserted])],
     ids=["start", "train"],
 )
-def test_two_ranks_do_as_one_process_does(check, hosts, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+def test_two_ranks_do_as_one_process_does(check, hosts, gloo_store):
     with CPU.available():
-        store = (tmp_path / "store").as_uri()
-        torch.multiprocessing.spawn(_run_rank, (store, check, hosts), nprocs=RANKS)
+        torch.multiprocessing.spawn(_run_rank, (gloo_store, check, hosts), nprocs=RANKS)

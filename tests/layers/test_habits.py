@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -246,13 +245,12 @@ def _train_together(rank, store, states, batches):
     torch.distributed.destroy_process_group()
 
 
-def test_distributed_data_parallel(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+def test_distributed_data_parallel(gloo_store):
     models, batches = [host() for host in HOSTS], []
     for model in models:
         inputs = model.inputs(B=4)
         expected = {name: t.detach() for name, t in reference_results(model, inputs).items()}
         batches.append(([tensor.detach() for tensor in inputs], expected))
-    given = ((tmp_path / "store").as_uri(), [model.state_dict() for model in models], batches)
+    given = (gloo_store, [model.state_dict() for model in models], batches)
     with CPU.available():
         torch.multiprocessing.spawn(_train_together, given, nprocs=2)

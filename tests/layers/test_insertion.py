@@ -111,13 +111,10 @@ def test_compiling_exporting_and_tracing(build):
     assert_close(torch.export.export(model, (x,)).module()(x), expected[0])
 
 
-def test_distributed_data_parallel(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+def test_distributed_data_parallel(gloo_store):
     model, x = extended(vit), images()
     expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
-    torch.distributed.init_process_group(
-        "gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0
-    )
+    torch.distributed.init_process_group("gloo", gloo_store, world_size=1, rank=0)
     try:
         replica = nn.parallel.DistributedDataParallel(model)
         for _ in range(2):  # the second step would find a parameter that had no gradient

@@ -27,6 +27,7 @@ from support.hosts import (
     hf_swin,
     hf_vit,
     images,
+    insert_trained_blocks,
     resnet,
     vit,
 )
@@ -35,9 +36,7 @@ from support.layers import Attention, loss, trained
 
 def with_blocks(model, after, x):
     """Returns the model's output."""
-    for block in insert_blocks(model.eval(), after, x, hidden_size=4).values():
-        trained(block)
-    return features(model, x)
+    return features(insert_trained_blocks(model, after, x), x)
 
 
 def block_keys(model):

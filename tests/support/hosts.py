@@ -6,6 +6,9 @@ import torchvision
 import transformers as hf
 from torch.utils._pytree import tree_leaves
 
+from gridlstm import insert_blocks
+from support.layers import trained
+
 SIZE = (64, 96)
 TINY = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -73,3 +76,10 @@ def features(model, images):
 
 def images(size=SIZE):
     return torch.randn(2, 3, *size)
+
+
+def insert_trained_blocks(model, after, example):
+    """Returns the model, in eval mode. Its blocks are no longer the identity."""
+    for block in insert_blocks(model.eval(), after, example, hidden_size=4).values():
+        trained(block)
+    return model
