@@ -1,5 +1,6 @@
 """Decodes images, upright and in RGB."""
 
+import contextlib
 import dataclasses
 import io
 import math
@@ -8,18 +9,31 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from gridlstm.captioning.boxes import Box
-from gridlstm.captioning.data.names import FORMATS, SUFFIXES
+from gridlstm.captioning.data.image_formats import FORMATS, SUFFIXES, missing_decoder
+from gridlstm.captioning.data.image_metadata import orientation_of, without_metadata
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.files import StrPath
+from gridlstm.captioning.files import StrPath, read_span
 
 ImageSource = StrPath | Image.Image
 
 MAX_PIXELS = 170_000_000  # just under where Pillow refuses a file
 _OTHER_BYTE_ORDER = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
 _ORIENTATION = "gridlstm.orientation"  # in a loaded image's `info`: the EXIF turn that was undone
+_HOLDS_ORIENTATION = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_HEADER = 32  # bytes that tell a file's format
+_MAX_REREAD = 256_000_000  # bytes of a file that failed to decode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +60,8 @@ def is_image(file: Path) -> bool:
     try:
         with Image.open(file) as opened:
             return opened.format in FORMATS
+    except Image.UnidentifiedImageError:
+        return bool(missing_decoder(file.name, read_span(file, 0, _HEADER)))
     except Exception as error:  # as in `load_image`
         return isinstance(error, Image.DecompressionBombError)
 
@@ -57,32 +73,61 @@ def load_image(source: ImageSource) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
             return _to_rgb(source)
-        file = io.BytesIO(source.read()) if isinstance(source, EmbeddedImage) else source
-        with Image.open(file) as opened:
-            deep = any(mode in str(tile) for tile in opened.tile for mode in _OTHER_BYTE_ORDER)
-            image = _to_rgb(opened)
-        return _with_low_bytes(image, file) if deep else image
-    except Image.UnidentifiedImageError as error:
-        raise UserError(f"{source} is not an image of a known format") from error
+        return _decode(io.BytesIO(source.read()) if isinstance(source, EmbeddedImage) else source)
     except Exception as error:  # on a damaged file, Pillow's decoders raise nearly every kind
-        raise UserError(
-            f"cannot read {source}: {getattr(error, 'strerror', None) or error}"
-        ) from error
+        content = _content(source)
+        bare, exif = without_metadata(content)
+        if bare != content:
+            with contextlib.suppress(Exception):  # the first error is the one to report
+                return _decode(io.BytesIO(bare), exif)
+        cause = missing_decoder(str(source), content) if content else None
+        if not cause and isinstance(error, Image.UnidentifiedImageError):
+            raise UserError(f"{source} is not an image of a known format") from error
+        cause = cause or getattr(error, "strerror", None) or str(error)
+        raise UserError(f"cannot read {source}: {cause}") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _content(source: ImageSource) -> bytes:
+    """Reads a source's bytes again, or gives none where that cannot be done."""
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(source, EmbeddedImage):
+            return source.read()
+        if not isinstance(source, Image.Image) and Path(source).is_file():  # and not a pipe
+            with Path(source).open("rb") as file:
+                return file.read(min(os.fstat(file.fileno()).st_size, _MAX_REREAD))
+    return b""
+
+
+def _decode(file: StrPath | io.BytesIO, exif: bytes = b"") -> Image.Image:
+    """Decodes a file. `exif` is what was taken out of it."""
+    with Image.open(file) as opened:
+        deep = any(mode in str(tile) for tile in opened.tile for mode in _OTHER_BYTE_ORDER)
+        image = _to_rgb(opened, exif)
+    return _with_low_bytes(image, file, exif) if deep else image
+
+
+def _to_rgb(image: Image.Image, exif: bytes = b"") -> Image.Image:
     if not 0 < image.width * image.height <= MAX_PIXELS:  # known from the header alone
         raise ValueError(
             f"it has {image.width}x{image.height} pixels, and the limit is {MAX_PIXELS:,}"
         )
-    orientation = image.info.get(_ORIENTATION) or image.getexif().get(ExifTags.Base.Orientation)
-    image = ImageOps.exif_transpose(image)
+    # Pillow turns a TIFF as it loads it, and then forgets the tag.
+    undone = image.info.get(_ORIENTATION) or getattr(image, "tag_v2", {}).get(
+        ExifTags.Base.Orientation
+    )
+    image.load()
+    if exif:
+        image.info["exif"] = exif
+    # Not ImageOps.exif_transpose, which writes every tag anew and fails on a broken one.
+    if (orientation := orientation_of(image)) in _TURNS:
+        image = image.transpose(_TURNS[orientation])
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(np.asarray(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
-    image.info[_ORIENTATION] = orientation
+    image.info = {key: value for key, value in image.info.items() if key not in _HOLDS_ORIENTATION}
+    image.info[_ORIENTATION] = undone or orientation
     return image
 
 
@@ -104,14 +149,14 @@ def _to_eight_bits(samples: np.ndarray) -> Image.Image:
     return Image.fromarray(values.clip(0, 255).astype(np.uint8))
 
 
-def _with_low_bytes(high: Image.Image, file: StrPath | io.BytesIO) -> Image.Image:
+def _with_low_bytes(high: Image.Image, file: StrPath | io.BytesIO, exif: bytes) -> Image.Image:
     """Of 16-bit colour, Pillow keeps the high bytes. In the other byte order it gives the low."""
     with Image.open(file) as opened:
         for at, tile in enumerate(opened.tile):
             mode, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
             mode = _OTHER_BYTE_ORDER[str(mode)]
             opened.tile[at] = tile._replace(args=(mode, *rest) if rest else mode)
-        low = _to_rgb(opened)
+        low = _to_rgb(opened, exif)
     image = _to_eight_bits(np.asarray(high, np.uint16) << 8 | np.asarray(low))
     image.info = high.info
     return image

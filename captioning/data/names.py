@@ -6,17 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from PIL import Image
+from gridlstm.captioning.data import image_formats
 
 Id = int | str | None  # a source's own number or key for an image
 
-_REGISTERED = Image.registered_extensions()
-# Pillow identifies the others, and leaves decoding them to other programs. MPO is a kind of JPEG.
-FORMATS = {*Image.OPEN, "MPO"} - {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
-SUFFIXES = {suffix for suffix, name in _REGISTERED.items() if name in FORMATS}
+SUFFIXES = image_formats.SUFFIXES
 
 # The end of an image's name. One in Flickr8k has ".1" after it, and token files add "#n".
-_ENDINGS = "|".join(sorted(suffix[1:] for suffix in {*SUFFIXES, ".heic", ".heif", ".jxl"}))
+_ENDINGS = "|".join(sorted(suffix[1:] for suffix in SUFFIXES))
 NUMBERING = r"(?:#[a-z]+)?#\d+"
 NAME_END = rf"\.(?:(?:{_ENDINGS})(?:\.\d+)?(?:{NUMBERING})?|\w+{NUMBERING})"
 _IMAGE_NAME = re.compile(rf"{NAME_END}\Z", re.IGNORECASE)
