@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from gridlstm.captioning.data.image_formats import suffix_of
 from gridlstm.captioning.data.names import first_few, is_address
 from gridlstm.captioning.data.readers import sidecars
 from gridlstm.captioning.data.readers.listing import Listing
@@ -27,7 +28,7 @@ def read_folder(folder: Path, listing: Listing, read_file: _Reader) -> None:
     pairs = sidecars.pair(names)
     found = _by_kind(names, [name for own in pairs.values() for name in own])
     if not found and not pairs:  # captions in a folder of their own, with --images
-        texts = [name for name in names if sidecars.suffix_of(name) in sidecars.TEXT_SUFFIXES]
+        texts = [name for name in names if suffix_of(name) in sidecars.TEXT_SUFFIXES]
         pairs = {name.rpartition(".")[0]: [name] for name in texts}
         found = {_SIDECARS: texts} if texts else {}
     if not found:

@@ -1,13 +1,20 @@
 """Captions in JSON: COCO's, Karpathy's, and records such as Hugging Face's."""
 
 import collections
-import itertools
 from typing import Any
 
-from gridlstm.captioning.data.names import is_image_name, whole_id
-from gridlstm.captioning.data.readers.columns import SAMPLE, Columns, is_caption_name, is_header
+from gridlstm.captioning.data.names import is_address, is_image_name, whole_id
+from gridlstm.captioning.data.readers import chats, label_studio
+from gridlstm.captioning.data.readers.columns import (
+    FILE_NAMES,
+    SAMPLE,
+    add_records,
+    is_caption_name,
+    is_header,
+)
 from gridlstm.captioning.data.readers.listing import MAX_COLUMNS, Listing, split_named
 from gridlstm.captioning.data.readers.records import as_cell, field, lookup, plain_name, texts_of
+from gridlstm.captioning.data.readers.streams import check_size
 from gridlstm.captioning.errors import UserError
 
 
@@ -20,7 +27,14 @@ def read_json_captions(values: list[Any], path: object, listing: Listing) -> Non
     by_id = isinstance(annotations, list) and not any(map(_names_image, annotations[:1]))
     if lookup(document, "opt") is not None and lookup(document, "results") is not None:
         raise UserError(f"{path} holds DenseCap's regions, not captions. Give it to --regions")
-    if any(lookup(image, "sentences") is not None for image in some):
+    records = document if isinstance(document, list) else [document]
+    if any(map(label_studio.is_task, records[:1])):
+        chosen = bool(listing.options.caption_columns or listing.options.file_column)
+        _read_plain(label_studio.as_records(records, path, whole=chosen), path, listing)
+        listing.description = listing.description.replace("JSON records", "Label Studio's JSON")
+    elif _chat_in(document) and not any(map(is_image_name, document)):
+        _read_plain(records, path, listing)
+    elif any(lookup(image, "sentences") is not None for image in some):
         _read_karpathy(images, path, listing)
     elif (isinstance(images, list) and plain) or by_id:
         _read_coco(document, path, listing)
@@ -36,10 +50,12 @@ def read_json_captions(values: list[Any], path: object, listing: Listing) -> Non
 
 def _read_coco(document: Any, path: object, listing: Listing) -> None:
     listing.description, files = "COCO captions", dict[str, Any]()
-    for at, record in enumerate(field(document, "images", (list,), str(path))):
+    # References that were made for scoring may have no names, or no list of images at all.
+    listed = field(document, "images", (list,), str(path)) if lookup(document, "images") else []
+    for at, record in enumerate(listed):
         where = f"{path}: images[{at}]"
-        file = field(record, "file_name", (str,), where)
         key = field(record, "id", (int, str), where)
+        file = _file_of(record, where) or str(key)
         if files.setdefault(str(key).strip(), file) != file:
             raise UserError(f"{where} repeats the id {key!r} of another file")
         listing.add(where, file, [], lookup(record, "split"), key)
@@ -52,10 +68,19 @@ def _read_coco(document: Any, path: object, listing: Listing) -> None:
         if "caption" not in record:
             boxes = f"{path} holds COCO's boxes. Its captions are in captions_*.json"
             raise UserError(boxes if "bbox" in record else f'{where} has no usable "caption"')
-        if (file := files.get(str(key).strip())) is None:
+        if listed and str(key).strip() not in files:
             raise UserError(f'{where} has the image_id {key!r}, which is not in "images"')
         captions, flags = texts_of(record["caption"], where), map(record.get, listing.FLAGS)
-        listing.add(where, file, listing.kept(captions, flags, "annotations", where))
+        file = files.get(str(key).strip(), str(key))
+        listing.add(where, file, listing.kept(captions, flags, "annotations", where), key=key)
+
+
+def _file_of(image: Any, where: str) -> str | None:
+    """Gives the name in one of COCO's "images", if it has one."""
+    if lookup(image, "file_name"):
+        return str(field(image, "file_name", (str,), where))
+    names = (as_cell(lookup(image, key)) for key in FILE_NAMES)
+    return next((name for name in names if is_image_name(name) and not is_address(name)), None)
 
 
 def _read_karpathy(images: list[Any], path: object, listing: Listing) -> None:
@@ -75,7 +100,9 @@ def _read_plain(document: Any, path: object, listing: Listing, split: str | None
         listing.description = "a JSON object from images to captions"
         for file, captions in document.items():
             where = f"{path}: {file[:60]!r}"
-            listing.add(where, file, texts_of(captions, where), lookup(captions, "split") or split)
+            chat = None if lookup(captions, "caption", "captions") else _chat_in(captions)
+            texts = listing.texts(chat or captions, where)
+            listing.add(where, file, texts, lookup(captions, "split") or split)
         return
     records, keys = _as_records(document), dict[str, str]()
     for at, record in enumerate(records, 1):
@@ -84,19 +111,16 @@ def _read_plain(document: Any, path: object, listing: Listing, split: str | None
         keys |= {plain_name(key): key for key in record if plain_name(key) not in keys}
     if "regions" in keys and keys.keys() <= {"regions", "id", "imageid"}:
         raise UserError(f"{path} holds Visual Genome's regions, not captions. Give it to --regions")
-    if not records:
-        return
-    names, places = list(keys.values()), {plain: at for at, plain in enumerate(keys)}
-    cells = ({plain_name(k): as_cell(value) for k, value in r.items()} for r in records[:SAMPLE])
-    sample = [[own.get(key, "") for key in itertools.islice(keys, MAX_COLUMNS)] for own in cells]
-    columns = Columns(names, sample, path, listing)
-    listing.description = f"JSON records; {columns}"
-    for at, record in enumerate(records, 1):
-        where, row = f"{path}: record {at}", collections.defaultdict[int, Any](lambda: None)
-        row |= {places[plain_name(key)]: value for key, value in record.items()}
-        captions = [text for column in columns.captions for text in texts_of(row[column], where)]
-        file = field(record, names[columns.file], (str, int), where)
-        columns.add(where, str(file), captions, row, split)
+    check_size(str(path), len(keys), MAX_COLUMNS, "columns")
+    plain = ({plain_name(key): value for key, value in record.items()} for record in records)
+    rows = ((f"{path}: record {at}", [*map(own.get, keys)]) for at, own in enumerate(plain, 1))
+    listing.description = (
+        f"JSON records; {add_records([*keys.values()], rows, path, listing, split)}"
+    )
+
+
+def _chat_in(record: Any) -> Any:
+    return next(filter(chats.turns_of, record.values()), None) if isinstance(record, dict) else None
 
 
 def _names_image(record: Any) -> bool:
@@ -112,7 +136,11 @@ def _nested_parts(document: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(first, dict):
             return isinstance(value, dict) and any(map(is_image_name, value))
         captioned = any(map(is_caption_name, first)) and not is_caption_name(key)
-        return _names_image(first) or (captioned and not _names_image(document))
+        return (
+            _names_image(first)
+            or bool(_chat_in(first))
+            or (captioned and not _names_image(document))
+        )
 
     return {k: v for k, v in document.items() if not is_image_name(k) and is_part(k, v)}
 

@@ -8,13 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from gridlstm.captioning.data.names import Id, is_address, is_image_name
-from gridlstm.captioning.data.readers.records import plain_name
+from gridlstm.captioning.data.readers import chats
+from gridlstm.captioning.data.readers.nesting import unpacked
+from gridlstm.captioning.data.readers.records import is_error_value, plain_name, texts_of
 from gridlstm.captioning.data.readers.streams import Embedded, check_size
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import logger
 
 MAX_CAPTION_CHARACTERS, MAX_COLUMNS = 10_000, 1000
-DOWNLOAD_FIRST = "Download the images first: img2dataset does that, and its output can be read"
+DOWNLOAD_FIRST = (
+    "Download the images first: img2dataset does that, and its output can be read. If you have "
+    "them, give their folder to --images, and any column of their names or ids to --file-column"
+)
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "development"), "val"),
@@ -72,13 +77,32 @@ class Listing:
     ) -> None:
         if not (file := file.strip()):
             raise UserError(f"{where} names no image")
+        if is_error_value(file):
+            self.note("rows have a spreadsheet's error for an image", where)
+            return
         if is_address(file) and not is_image_name(file):
-            raise UserError(f"{where} has an address, {file[:60]}, for an image. {DOWNLOAD_FIRST}")
+            if key is None:
+                raise UserError(
+                    f"{where} has an address, {file[:60]}, for an image. {DOWNLOAD_FIRST}"
+                )
+            file = str(key)
         name = unicodedata.normalize("NFC", file)
         image = self._images.setdefault(name, CaptionedImage(file, [], id=key))
-        image.captions += filter(str.strip, (checked_caption(text, where) for text in captions))
+        for text in filter(str.strip, captions):
+            if is_error_value(text):
+                self.note("captions are left out as a spreadsheet's errors", where)
+            else:
+                image.captions.append(checked_caption(text, where))
         if self.options.splits and split is not None and str(split).strip():
             set_split(image, str(split), where)
+
+    def texts(self, value: Any, where: str) -> list[str]:
+        """Gives a value's captions. Of a chat's answers, those after the first are follow-ups."""
+        if not (turns := chats.turns_of(value)):
+            return texts_of(unpacked(value), where)
+        if len(answers := chats.answers(turns)) > 1:
+            self.note("chats have later answers, which are left out", where)
+        return answers[:1]
 
     def kept(self, captions: list[str], flags: Iterable[Any], unit: str, where: str) -> list[str]:
         """Those of one of the `unit`, such as "rows", unless a value of its FLAGS is set."""

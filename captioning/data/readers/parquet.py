@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from gridlstm.captioning.data.names import is_image_name
-from gridlstm.captioning.data.readers.columns import SAMPLE, Columns
+from gridlstm.captioning.data.readers.columns import add_records
 from gridlstm.captioning.data.readers.listing import Listing, ReadOptions
-from gridlstm.captioning.data.readers.records import as_cell, plain_name, texts_of
+from gridlstm.captioning.data.readers.records import plain_name
 from gridlstm.captioning.data.readers.streams import Embedded, check_expansion, check_size, extra
 from gridlstm.captioning.errors import UserError, brief
 
@@ -41,8 +41,14 @@ def _batches(file: Any, groups: Iterable[int], names: Sequence[str]) -> Iterator
         yield from file.iter_batches(_BATCH, [group], names, use_threads=False)
 
 
+def _is_list(kind: Any) -> bool:
+    return str(kind).startswith(("list<", "large_list<"))
+
+
 def _holds_images(kind: Any) -> bool:
-    """Bytes, bare or in Hugging Face's {bytes, path}."""
+    """Bytes, bare or in Hugging Face's {bytes, path}, which chats keep in a list."""
+    if _is_list(kind) and str(kind.value_type).startswith("struct"):
+        kind = kind.value_type
     if str(kind).startswith("struct"):
         return "bytes" in (field.name for field in kind)
     return str(kind) in ("binary", "large_binary", "binary_view")
@@ -63,6 +69,7 @@ def _image_column(schema: Any, path: Path, chosen: str | None) -> str | None:
     usual = [
         name for name in embedded if plain_name(name) in ("image", "img", "jpg", "png", "webp")
     ]
+    usual = usual or [name for name in embedded if not _is_list(schema.field(name).type)]
     if len(likely := usual or embedded) > 1:
         raise UserError(
             f"{path}: cannot tell which of {', '.join(map(repr, likely))} holds the images. "
@@ -72,6 +79,7 @@ def _image_column(schema: Any, path: Path, chosen: str | None) -> str | None:
 
 
 def _content(value: Any) -> bytes:
+    value = value[0] if isinstance(value, list) and value else value
     return (value["bytes"] if isinstance(value, dict) else value) or b""
 
 
@@ -81,14 +89,8 @@ def read(path: Path, listing: Listing) -> None:
         names = file.schema_arrow.names
         column = _image_column(file.schema_arrow, path, listing.options.file_column)
         rows = _rows(file, path, column, listing)
-        if not (first := list(itertools.islice(rows, SAMPLE))):
-            return
-        sample = [[*map(as_cell, row)] for _, row in first]
-        columns = Columns(names, sample, path, listing, column or "")
+        columns = add_records(names, rows, path, listing, file=column or "")
         listing.description = f"Parquet; {columns}"
-        for where, row in itertools.chain(first, rows):
-            captions = [text for at in columns.captions for text in texts_of(row[at], where)]
-            columns.add(where, as_cell(row[columns.file]), captions, row, None)
 
 
 def find_images(path: Path) -> dict[str, Embedded]:
@@ -117,6 +119,11 @@ def _rows(
             where = f"{path}: row {number + 1}"
             if column:
                 value = record[column]
+                if isinstance(value, list):
+                    if len(value) > 1:
+                        listing.note("rows are left out, as they hold several images", where)
+                        continue
+                    value = next(iter(value), None)
                 own = value.get("path") if isinstance(value, dict) else None
                 if content := _content(value):
                     check_size(f"{where}'s image", len(content))

@@ -9,6 +9,15 @@ from typing import Any
 from gridlstm.captioning.errors import UserError
 
 _TEXT_KEYS = ("raw", "caption", "captions", "text")
+# Spreadsheets write their errors in the user's language. Most end in ! or ?, or have a slash.
+_ERROR_VALUE = re.compile(
+    r"#[¡¿]?[^\W\d]{2}[\w/. ]{0,24}[!?]|#[^\W\d]/[^\W\d]{1,2}!?|#{3,}|Err:\d{3}"
+    r"|#(?:NV|YOK|HIÁNYZIK|NENÍ_K_DISPOZICI|NEDOSTUPNÝ|GETTING_DATA)"
+)
+
+
+class Repeated(list[Any]):
+    """The values of a key that one JSON object has several times."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,6 +53,20 @@ def number(value: Any, what: str, where: str) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise UserError(f"{where}: {what} must be a number; got {value!r:.60}")
+
+
+def is_error_value(cell: str) -> bool:
+    """Whether a cell holds what a spreadsheet shows for a formula that failed, such as #N/A."""
+    cell = cell.strip()
+    return bool(_ERROR_VALUE.fullmatch(cell)) and (cell[0] != "#" or cell == cell.upper())
+
+
+def names_of(value: Any, key: str, where: str) -> list[str]:
+    """Gives the image, or the list of them, that a record has under `key`."""
+    if value in (None, ""):
+        return []
+    items = value if isinstance(value, list) and not isinstance(value, Repeated) else [value]
+    return [str(field({key: item}, key, (str, int), where)) for item in items]
 
 
 def texts_of(value: Any, where: str) -> list[str]:

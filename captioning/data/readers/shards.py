@@ -5,7 +5,7 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gridlstm.captioning.data.names import SUFFIXES
+from gridlstm.captioning.data.image_formats import SUFFIXES, suffix_of
 from gridlstm.captioning.data.readers import sidecars
 from gridlstm.captioning.data.readers.listing import Listing
 from gridlstm.captioning.data.readers.streams import Embedded, check_size, opened
@@ -48,7 +48,7 @@ def _scan(path: Path) -> tuple[dict[str, Embedded], dict[str, bytes]]:
     with opened(path) as file, _reporting_damage(path), tarfile.TarFile(fileobj=file) as archive:
         for member in archive:
             name, where = _label(path, member.name), f"{path}: {member.name}"
-            suffix = sidecars.suffix_of(name)
+            suffix = suffix_of(name)
             if name.rpartition("/")[2].startswith("."):  # such as macOS's ._gate.jpg
                 continue
             if name in places or name in contents:

@@ -1,16 +1,13 @@
 """Captions in rows: Flickr token files, Kaggle's and Hugging Face's CSV, and the like."""
 
-import ast
-import contextlib
 import itertools
-import json
 import re
-import warnings
 
 from gridlstm.captioning.data.names import NUMBERING, is_address, is_image_name
 from gridlstm.captioning.data.readers.columns import FILE_NAMES, SAMPLE, Columns, is_header
 from gridlstm.captioning.data.readers.listing import Listing, is_prose
-from gridlstm.captioning.data.readers.records import plain_name
+from gridlstm.captioning.data.readers.nesting import parse_literal
+from gridlstm.captioning.data.readers.records import is_error_value, plain_name
 from gridlstm.captioning.data.readers.rows import SEPARATORS, Row, guess_separator, read_rows
 from gridlstm.captioning.errors import UserError
 
@@ -42,13 +39,16 @@ def add_rows(
         return "no rows"
     width = len(names := header or [""] * _width(rows))
     sample = [row.cells for row in rows if len(row.cells) <= width][:SAMPLE]
-    columns = Columns(names, sample or [rows[0].cells], path, listing)
+    columns = Columns(names, [[*map(_value, c)] for c in sample or [rows[0].cells]], path, listing)
     for row in rows:
         where = f"{path}, line {row.line}"
         cells = row.cells + [""] * (width - len(row.cells))
         if len(cells) > width:
             cells = _rejoin(row, columns, separator, where)
-        file, named = cells[columns.file], columns.kinds[columns.file] == "image"
+        values = [*map(_value, cells)]
+        files = columns.files(values, where)
+        file, named = "".join(files[:1]), columns.kinds[columns.file] == "image"
+        named = named and not is_error_value(file)
         if columns.kinds[columns.file] == "number" and is_prose(file) and not row.cells[1:]:
             raise UserError(
                 f"{where}: {file[:60]!r} has no image. If it continues the caption above, join the "
@@ -60,9 +60,8 @@ def add_rows(
                 f"{where}: expected {wanted} in column {columns.file + 1}; got {file[:60]!r}. "
                 "Correct the line or, if it is a header, give a name in it to --caption-column"
             )
-        captions = [text for at in columns.captions for text in _captions(cells[at])]
-        captions = captions or _misplaced_caption(cells, columns)
-        columns.add(where, _CAPTION_NUMBER.sub("", file), captions, cells, split)
+        captions = columns.texts(values, where) or _misplaced_caption(cells, columns)
+        columns.add(where, [_CAPTION_NUMBER.sub("", f) for f in files], captions, cells, split)
     return str(columns)
 
 
@@ -110,6 +109,8 @@ def _may_be_data(cells: list[str], model: list[str]) -> bool:
     files = (is_image_name(c) or is_address(c) or plain_name(c) in FILE_NAMES for c in model)
     at = next((at for at, is_file in enumerate(files) if is_file), 0)
     file, rest = "".join(cells[at : at + 1]), cells[:at] + cells[at + 1 :]
+    if is_error_value(file):
+        return True
     if any(map(is_image_name, cells)) or (any(rest) and re.search(r"\.[a-zA-Z]\w+\Z", file)):
         return True
     if not file or " " in file or any(map(_NAMES_CAPTIONS.fullmatch, rest)):
@@ -127,10 +128,10 @@ def _width(rows: list[Row]) -> int:
 
 def _rejoin(row: Row, columns: Columns, separator: str, where: str) -> list[str]:
     """Puts together a caption that was typed with commas, and without quotation marks."""
-    start, width = columns.captions[0], len(columns.names)
+    start, width = columns.captions[0], columns.width
     stop = start + len(row.cells) - width + 1
     others = {kind for at, kind in enumerate(columns.kinds) if at not in (start, columns.file)}
-    alone = len(columns.captions) == 1 and not others & {"text", "label"}
+    alone = len(columns.captions) == 1 and start < width and not others & {"text", "label", "chat"}
     if row.typed and separator in ",; " and alone:
         # "A dog,A cat" may be two captions, which "A dog, asleep" and "red,white" are not.
         pairs = itertools.pairwise(row.typed[start:stop])
@@ -146,22 +147,14 @@ def _rejoin(row: Row, columns: Columns, separator: str, where: str) -> list[str]
     )
 
 
-def _captions(cell: str) -> list[str]:
+def _value(cell: str) -> str | list[str] | None:
     """A cell's text, or the strings of a list, as JSON, pandas or NumPy write one."""
     if not _LIST.fullmatch(cell):
-        return [cell] if cell else []
-    return [_unquote(literal) for literal in re.findall(_STRING, cell)]
-
-
-def _unquote(literal: str) -> str:
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of an unknown escape, which stays as it is
-            return str(parse(literal))
-    return literal[1:-1]
+        return cell or None
+    return [str(parse_literal(text) or text[1:-1]) for text in re.findall(_STRING, cell)]
 
 
 def _misplaced_caption(cells: list[str], columns: Columns) -> list[str]:
     """Where a separator or the number is missing, the caption is in the column of numbers."""
-    numbers = [cell for cell, kind in zip(cells, columns.kinds, strict=True) if kind == "number"]
+    numbers = [cell for cell, kind in zip(cells, columns.kinds, strict=False) if kind == "number"]
     return [re.sub(r"^\d+\s+", "", cell) for cell in numbers if re.search(r"\s[^\W\d]", cell)][:1]

@@ -2,16 +2,19 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import chardet
 import numpy as np
 
+from gridlstm.captioning.data.readers.records import Repeated
 from gridlstm.captioning.data.readers.streams import opened
 from gridlstm.captioning.errors import UserError
 
 MAX_JSON_DEPTH = 100
+_LEAST_CONTEXT = 200  # bytes
 
 _FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
 _COMMENTS: Any = re.compile(r"(?:[ \t]*(?:(?://|#).*)?\n)*")
@@ -26,13 +29,42 @@ def read_text(path: Path) -> str:
         return decode(file.read(), path)
 
 
-def decode(raw: bytes, name: object, encoding: str | None = None, *, flag: str = "") -> str:
-    """Every line ending becomes a newline. `flag` is how a user can give the `encoding`."""
-    advice = "Save it as UTF-8" + (f", or name its encoding with {flag}" if flag else "")
+def _detect(raw: bytes) -> str | None:
     era = chardet.EncodingEra.MODERN_WEB
-    chosen = encoding or chardet.detect(
+    return chardet.detect(
         raw.rstrip(b"\x1a"), encoding_era=era, max_bytes=len(raw) + 1, prefer_superset=True
     ).get("encoding")
+
+
+def shared_code_page(files: Mapping[str, bytes]) -> dict[str, str | None]:
+    """Gives one code page to the files that are not Unicode. A line alone is too short to tell."""
+    narrow = {name: raw for name, raw in files.items() if b"\0" not in raw}
+    narrow = {
+        name: raw for name, raw in narrow.items() if raw[:2] not in (b"\xff\xfe", b"\xfe\xff")
+    }
+    coded = {
+        name: raw for name, raw in narrow.items() if raw.decode(errors="ignore").encode() != raw
+    }
+    if not coded:
+        return {}
+    text = b"\n".join(dict.fromkeys(coded.values()))
+    # The other files show the language, but too much of them would outvote the accents.
+    others = b"\n".join(dict.fromkeys(raw for name, raw in narrow.items() if name not in coded))
+    context = others.translate(None, bytes(range(128, 256)))[: max(2 * len(text), _LEAST_CONTEXT)]
+    return dict.fromkeys(coded, _detect(text + b"\n" + context))
+
+
+def decode(
+    raw: bytes,
+    name: object,
+    encoding: str | None = None,
+    *,
+    flag: str = "",
+    detected: str | None = None,
+) -> str:
+    """Every line ending becomes a newline. `flag` is how a user can give the `encoding`."""
+    advice = "Save it as UTF-8" + (f", or name its encoding with {flag}" if flag else "")
+    chosen = encoding or detected or _detect(raw)
     if not chosen:
         raise UserError(f"{name} is not text. {advice}")
     try:
@@ -71,7 +103,7 @@ def _keep_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         gathered.setdefault(key, []).append(value)
     for key, values in gathered.items():
         if values.count(values[0]) < len(values):
-            record[key] = [item for v in values for item in (v if isinstance(v, list) else [v])]
+            record[key] = Repeated(x for v in values for x in (v if isinstance(v, list) else [v]))
     return record
 
 
@@ -80,7 +112,7 @@ def parse_json_values(text: str, path: object) -> list[Any]:
     if not text or text.isspace():
         raise UserError(f"{path} is not valid JSON: it is empty")
     at = _COMMENTS.match(text).end()
-    if _depth(text[at:]) > MAX_JSON_DEPTH:
+    if json_depth(text[at:]) > MAX_JSON_DEPTH:
         raise UserError(f"{path} is nested too deeply: the limit is {MAX_JSON_DEPTH} levels")
     values: list[Any] = []
     # Not strict, which lets a typed tab stand in a string.
@@ -103,7 +135,7 @@ def parse_json(text: str, path: object) -> Any:
     return value
 
 
-def _depth(text: str) -> int:
+def json_depth(text: str) -> int:
     """Counted beforehand, since where the parser gives up depends on the Python version."""
     unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
