@@ -1,6 +1,9 @@
 """The errors for a user's mistake, and for work that partly failed."""
 
+import re
 from typing import Any
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class UserError(ValueError):
@@ -18,3 +21,8 @@ class IncompleteError(RuntimeError):
 def brief(error: Exception) -> str:
     """Another library's message, cut to fit in the one line of a UserError."""
     return " ".join(str(error).split())[:300]
+
+
+def one_line(text: object) -> str:
+    """Spells out line breaks, tabs and a terminal's control characters, as a Python string does."""
+    return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], str(text))

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -24,14 +23,6 @@ _NOT_DAMAGE: dict[int | None, str] = {
     errno.EACCES: "permission denied",
     errno.ENODEV: "its file system cannot map files. Copy the folder to a local disk",
 }
-
-
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def files_under(folder: Path) -> list[Path]:

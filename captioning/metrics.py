@@ -3,11 +3,17 @@
 import importlib.util
 import itertools
 import math
+import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from gridlstm.captioning.data.vocabulary import SCORING_RULES, separate_characters, tokenize
+from gridlstm.captioning.data.vocabulary import (
+    SCORING_RULES,
+    separate_characters,
+    tokenize,
+    without_second_dot,
+)
 from gridlstm.captioning.errors import IncompleteError, UserError
 from gridlstm.captioning.evaluation import java
 from gridlstm.captioning.evaluation.java import Texts
@@ -16,6 +22,10 @@ from gridlstm.captioning.progress import logger
 __all__ = ["score"]
 
 References = Sequence[Sequence[str]]
+
+_OTHER_SCRIPTS = re.compile("[\u0370-\u1cff\u1f00-\u1fff\u2c80-\ua6ff\ua800-\ud7ff\ufb1d-\ufeff]")
+_OTHER_LATIN_MARKS = dict.fromkeys(map(ord, "¿¡\u201a\u201e"))  # with German's low quotation marks
+_ENGLISH_MARKS = "\u2013\u2014\u2026\u2018\u2019“”«»•"  # which it handles itself
 
 
 def _plain(captions: Sequence[str]) -> list[str]:
@@ -28,13 +38,29 @@ def _letters(text: str) -> set[str]:
     return {c for c in letters if unicodedata.category(c) in ("Ll", "Lo", "Lm", "Mn", "Mc")}
 
 
+def _without_foreign_marks(caption: str) -> str:
+    """Deletes the punctuation and joiners of other languages, as a run's vocabulary does.
+
+    pycocoevalcap drops English punctuation alone, and would count a danda as a word.
+    """
+    if not any(letter.isalpha() for letter in _OTHER_SCRIPTS.findall(caption)):
+        return caption.translate(_OTHER_LATIN_MARKS)
+    return "".join(
+        c
+        for c in caption
+        if c.isascii() or c in _ENGLISH_MARKS or not unicodedata.category(c).startswith(("P", "Cf"))
+    )
+
+
 def _treebank(captions: Sequence[str]) -> list[str]:
     """pycocoevalcap's tokens, except where they cannot serve.
 
     It takes a sentence without spaces for one word, and deletes the letters that it does not know,
     such as the vowel signs of Kannada and Sinhala.
     """
-    texts = java.treebank(captions)
+    texts = list(
+        map(without_second_dot, java.treebank(list(map(_without_foreign_marks, captions))))
+    )
     for at, caption in enumerate(captions):
         if not caption.isascii():
             (plain,) = _plain([caption])

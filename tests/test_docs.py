@@ -29,7 +29,7 @@ SAMPLES = [
 
 
 def test_the_page_from_own_features_to_a_shared_model_runs(tmp_path):
-    with mock_hub("your-name/animals", tmp_path / "home") as hub:
+    with mock_hub(tmp_path / "home") as hub:
         done = subprocess.run(
             [sys.executable, "-c", "\n".join(samples(ONE_PROGRAM))],
             env=hub.environment | {"HF_TOKEN": hub.token},
@@ -40,7 +40,7 @@ def test_the_page_from_own_features_to_a_shared_model_runs(tmp_path):
     assert done.returncode == 0, done.stderr
     truth = json.loads((tmp_path / "captions.json").read_text())["0.jpg"]
     assert done.stdout.splitlines()[-1] == str([truth.lower().rstrip(".")])
-    assert b"| METEOR |" in hub.files["README.md"]
+    assert b"| METEOR |" in hub.models["your-name/animals"].files["README.md"]
 
 
 @pytest.mark.parametrize("code", SAMPLES)

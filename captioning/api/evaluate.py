@@ -16,8 +16,8 @@ from gridlstm.captioning.evaluation.conditions import Conditions
 from gridlstm.captioning.evaluation.held_out import check_inputs, hold_out, open_data, split_rows
 from gridlstm.captioning.evaluation.results import (
     Result,
-    check_replaceable,
-    image_id,
+    check_destination,
+    image_ids,
     write_results,
 )
 from gridlstm.captioning.files import StrPath
@@ -68,6 +68,7 @@ def evaluate(
     model_class: ModelClasses = None,
     spice: bool = False,
     results: StrPath | None = None,
+    overwrite: bool = False,
     images: StrPath | None = None,
     skip_trained: bool = False,
     other_regions: bool = False,
@@ -87,6 +88,7 @@ def evaluate(
         model_class: that of a run that was trained with a model of your own, or several.
         spice: add SPICE, whose first use downloads a parser of 384 MB.
         results: where to write a COCO results file too.
+        overwrite: replace that file, if it exists.
         images: where the data's photographs have moved, if they are read.
         skip_trained: leave out the images that the run trained on.
         other_regions: accept region texts from another source than the run's.
@@ -131,13 +133,13 @@ def evaluate(
                 "file for an evaluation server"
             )
         if results:
-            check_replaceable(Path(results), captioner.run.recipe.text)
+            check_destination(Path(results), overwrite)
 
         prepared.image_folder = Path(images or prepared.image_folder)
         rows = sorted([*(held_out.rows if held_out else ()), *(bare if results else ())])
         found = dict(zip(rows, captioner.describe_rows(prepared, rows, beam), strict=True))
-        records = [_result(prepared, row, said.caption) for row, said in found.items()]
-        failures = _try_to_write(Path(results), records) if results else []
+        records = _results(prepared, {row: said.caption for row, said in found.items()})
+        failures = _try_to_write(Path(results), records, overwrite) if results else []
         if held_out:
             said = [found[row] for row in held_out.rows]
             references = [prepared.images[row].captions for row in held_out.rows]
@@ -154,15 +156,17 @@ def evaluate(
     return evaluation
 
 
-def _result(data: Data, row: int, caption: str) -> Result:
-    return Result(image_id(data.images[row].file, data.images[row].id), caption)
+def _results(data: Data, captions: dict[int, str]) -> list[Result]:
+    images = [data.images[row] for row in captions]
+    ids = image_ids([image.file for image in images], [image.id for image in images])
+    return list(map(Result, ids, captions.values()))
 
 
-def _try_to_write(path: Path, records: list[Result]) -> list[str]:
+def _try_to_write(path: Path, records: list[Result], overwrite: bool) -> list[str]:
     """Returns why it failed, so that the rest of the work is not lost."""
     try:
-        write_results(path, records)
-    except OSError as error:
+        write_results(path, records, overwrite)
+    except (OSError, UserError) as error:
         return [str(error)]
     logger.info(f"Wrote {len(records)} captions to {path}")
     return []

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,56 +10,17 @@ import torch
 from torch import Tensor
 
 from gridlstm._diagnostics import is_out_of_memory
-from gridlstm.captioning.backbone.hugging_face import HF, TransformersNetwork
-from gridlstm.captioning.backbone.network import PIXELS, TOP, GridNetwork, PixelNetwork, Stage
-from gridlstm.captioning.backbone.preprocessing import Preprocessing
-from gridlstm.captioning.backbone.timm_network import TimmNetwork, with_tag
+from gridlstm.captioning.backbone.hugging_face import TransformersNetwork
+from gridlstm.captioning.backbone.network import PIXELS, GridNetwork, PixelNetwork, Stage
+from gridlstm.captioning.backbone.preprocessing import MAX_SIDE
+from gridlstm.captioning.backbone.spec import PAPER_BACKBONES, BackboneSpec
+from gridlstm.captioning.backbone.timm_network import TimmNetwork, registry_files, with_tag
 from gridlstm.captioning.errors import UserError, brief
-from gridlstm.captioning.files import sha256_of
-from gridlstm.captioning.pretrained import absolute
+from gridlstm.captioning.identity import sha256_of_file, sha256_of_tensors
+from gridlstm.captioning.pretrained.model_files import ModelFiles
+from gridlstm.captioning.pretrained.spec import HF, find_model, split_name
 
 DEFAULT_BACKBONE = "resnet50.a1_in1k"
-PAPER_BACKBONES: dict[str, tuple[str, Stage]] = {
-    "vgg16-pool5": ("vgg16.tv_in1k", 5),  # 7x7x512
-    "vgg16-fc7": ("vgg16.tv_in1k", TOP),  # 1x1x4096
-    "resnet152-res4": ("resnet152.tv_in1k", 3),  # 14x14x1024
-    "resnet152-res5": ("resnet152.tv_in1k", 4),  # 7x7x2048
-}
-MAX_SIDE = 4096
-_LAST_STAGES = {"vgg16": 5, "resnet152": 4}
-
-
-@dataclasses.dataclass(frozen=True)
-class BackboneSpec:
-    """What it takes to get the same features again."""
-
-    name: str
-    preprocessing: Preprocessing
-    stage: Stage = None
-    weights_sha256: str | None = None  # of a user's own weights, where none were downloaded
-    grid: int | None = None  # the side that the features are averaged down to
-
-    @property
-    def paper_name(self) -> str | None:
-        """The key in PAPER_BACKBONES with this architecture and stage, if there is one."""
-        architecture = self.name.partition(".")[0]
-        stage = _LAST_STAGES.get(architecture) if self.stage is None else self.stage
-        for key, (name, its_stage) in PAPER_BACKBONES.items():
-            if (name.partition(".")[0], its_stage) == (architecture, stage):
-                return key
-        return None
-
-    def same_as(self, other: "BackboneSpec") -> bool:
-        """Whether both give the same features. An older folder may name a model without a tag."""
-        return self == other or self._tagged() == other._tagged()
-
-    def _tagged(self) -> "BackboneSpec":
-        return dataclasses.replace(self, name=with_tag(self.name))
-
-    def __str__(self) -> str:
-        stage = "" if self.stage is None else f", stage {self.stage}"
-        weights = f", weights {self.weights_sha256[:8]}" if self.weights_sha256 else ""
-        return self.name + stage + weights + (f", grid {self.grid}" if self.grid else "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +80,7 @@ class Backbone:
         """Preprocessed images to features (B,R,S,C), rounded to float16 as in the cache."""
         features = self.module(self.batch(images)).half().contiguous()
         if not features.isfinite().all():
-            raise UserError(f"the features of {self.spec.name!r} do not fit in half precision")
+            raise UserError(f"the features of {self.spec.label!r} do not fit in half precision")
         return features
 
     def feature_shape(self) -> tuple[int, ...]:
@@ -155,53 +115,69 @@ def _choose(name: str, options: BackboneOptions) -> tuple[GridNetwork, BackboneS
                 f"{name} names a stage already. Use --stage with {PAPER_BACKBONES[name][0]}"
             )
         name, stage = PAPER_BACKBONES[name]
-    is_folder = name.startswith(HF) and Path(name.removeprefix(HF)).is_dir()
-    if is_folder:
-        name = HF + absolute(name.removeprefix(HF))
-    network = _network(name, stage, options.size, options.weights or True)
+    name, files = _find(name)
+    if files:
+        files.accepts_pickles = True
+    network = _network(name, stage, options.size, files, options.weights or True)
     crop = (options.size,) * 2 if options.size else network.preprocessing.crop
     resize = (options.resize,) * 2 if options.resize else crop
     if resize[0] < max(crop):
         raise UserError(f"--resize must be at least the input's size, {max(crop)}; got {resize[0]}")
     preprocessing = dataclasses.replace(network.preprocessing, resize=resize, crop=crop)
-    digest = sha256_of(options.weights) if options.weights else None
-    if is_folder:  # its files may change, as those under a name do not
-        digest = _digest(network.state_dict())
-    spec = BackboneSpec(with_tag(name), preprocessing, stage, digest, options.grid)
+    spec = BackboneSpec(with_tag(name), preprocessing, stage, grid=options.grid)
     with _trying(spec), torch.no_grad():
         network.eval().check(torch.zeros(1, 3, *crop))
-    return network, spec
+    return network, _identified(spec, network, files, options.weights)
 
 
-def same_features(first: BackboneSpec | None, second: BackboneSpec | None) -> bool:
-    """None stands for a user's own features, of which nothing tells how they were made."""
-    return first.same_as(second) if first and second else first is second
+def _find(name: str, revision: str | None = None) -> tuple[str, ModelFiles | None]:
+    """Returns the name to store, and the model's files unless timm is to download them."""
+    if source := split_name(name)[0]:
+        files = find_model(name, revision)
+        return f"{source}{files}", files
+    name, _, named = name.partition("@")
+    return name, registry_files(name, revision or named) if revision or named else None
 
 
-def _digest(state: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for key in sorted(state):
-        digest.update(state[key].flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def _identified(
+    spec: BackboneSpec, network: GridNetwork, files: ModelFiles | None, weights: Path | None
+) -> BackboneSpec:
+    """Adds what tells this model from any other that its name may come to mean."""
+    if weights:
+        spec = dataclasses.replace(spec, weights_sha256=sha256_of_file(weights))
+    elif files is None and spec.name != PIXELS:
+        files = registry_files(spec.name)
+        files = files if files and files.is_downloaded() else None
+    elif files and (files.is_pickled or (spec.folder and spec.name.startswith(HF))):
+        spec = dataclasses.replace(spec, weights_sha256=sha256_of_tensors(network.state_dict()))
+    if files is None:
+        return spec
+    digest = files.sha256(spec.uses_own_weights)
+    return dataclasses.replace(spec, revision=files.revision, sha256=digest)
 
 
-def _network(name: str, stage: Stage, size: int | None, weights: Path | bool) -> GridNetwork:
-    """`weights` is a file, or whether to download the model's own."""
+def _network(
+    name: str, stage: Stage, size: int | None, files: ModelFiles | None, weights: Path | bool
+) -> GridNetwork:
+    """`weights` is a file, or whether to load the model's own."""
     if name == PIXELS:
         if stage is not None or isinstance(weights, Path):
             raise UserError(f"the backbone {PIXELS!r} has neither stages nor weights")
         return PixelNetwork()
-    if name.startswith(HF):
+    if files and name.startswith(HF):
         if isinstance(weights, Path):
             raise UserError(f"--weights is for timm's models. Give your own as {HF}FOLDER")
-        return TransformersNetwork(name, stage, weights)
-    return TimmNetwork(name, stage, size, weights)
+        return TransformersNetwork(name, stage, files, weights)
+    return TimmNetwork(name, stage, size, files, weights)
 
 
 def _restore(spec: BackboneSpec, state: Mapping[str, Tensor] | None) -> GridNetwork:
     if state is None and spec.weights_sha256:
-        raise UserError(f"the backbone {spec.name} had weights from a file, and they are missing")
-    network = _network(spec.name, spec.stage, spec.preprocessing.crop[1], state is None)
+        raise UserError(f"the backbone {spec.label} had weights from a file, and they are missing")
+    name, files = _find(spec.name, spec.revision)
+    if files and (state is None or spec.weights_sha256):  # a fine-tuned one needs no download
+        spec.check(files)
+    network = _network(name, spec.stage, spec.preprocessing.crop[1], files, state is None)
     if state is not None:
         try:
             network.load_state_dict(state)

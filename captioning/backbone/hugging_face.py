@@ -13,19 +13,15 @@ from torch import Tensor
 from gridlstm.captioning.backbone.network import TOP, GridNetwork, Stage
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.pretrained import load_pretrained
-
-HF = "hf:"
+from gridlstm.captioning.pretrained.hugging_face import load_pretrained
+from gridlstm.captioning.pretrained.model_files import ModelFiles
 
 
 class TransformersNetwork(GridNetwork):
-    def __init__(self, name: str, stage: Stage, weights: bool) -> None:
+    def __init__(self, name: str, stage: Stage, files: ModelFiles, weights: bool) -> None:
         """Without `weights`, they are left random."""
         super().__init__(name, stage)
-        place = name.removeprefix(HF)
-        processor, model, missing = load_pretrained(place, "AutoModel", "backbone", weights)
-        if model.config.model_type == "timm_wrapper":
-            raise UserError(f"{place} is a model of timm's. Give hf-hub:{place}")
+        processor, model, missing = load_pretrained(files, "MODEL_MAPPING", "backbone", weights)
         # A classifier is stored without the pooler, which only the top stage reads.
         if missing := [key for key in missing if stage == TOP or not key.startswith("pooler.")]:
             raise UserError(f"{name} has no trained {missing[0]}. Try another model or --stage")

@@ -8,6 +8,8 @@ from PIL import Image
 
 from gridlstm.captioning.boxes import Box
 
+MAX_SIDE = 4096
+
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
@@ -23,6 +25,8 @@ class Preprocessing:
         sizes = list(zip(self.crop, self.resize, strict=True))
         if len(sizes) != 2 or not all(0 < crop <= resize for crop, resize in sizes):
             raise ValueError(f"a crop of {self.crop} does not fit in a resize to {self.resize}")
+        if max(self.resize) > 2 * MAX_SIDE:  # `augment` enlarges it
+            raise ValueError(f"a resize to {self.resize} is beyond any that `prepare` takes")
         if self.interpolation.upper() not in Image.Resampling.__members__:
             raise ValueError(f"there is no interpolation {self.interpolation!r}")
 

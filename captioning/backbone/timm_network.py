@@ -1,7 +1,9 @@
 """A timm model up to one of its stages, as a module from images to grids of features."""
 
+import contextlib
 import difflib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +12,31 @@ from torch import Tensor
 
 from gridlstm.captioning.backbone.network import PIXELS, TOP, GridNetwork, Stage
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
-from gridlstm.captioning.backbone.weights_file import load_file
+from gridlstm.captioning.backbone.weights_file import create_with_weights, load_file
 from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.pretrained.model_files import CONFIG, ModelFiles
+from gridlstm.captioning.pretrained.spec import LOCAL_DIR
 
 
 class TimmNetwork(GridNetwork):
-    def __init__(self, name: str, stage: Stage, size: int | None, weights: Path | bool) -> None:
-        """`weights` is a file, or whether to download the model's own."""
+    def __init__(
+        self,
+        name: str,
+        stage: Stage,
+        size: int | None,
+        files: ModelFiles | None,
+        weights: Path | bool,
+    ) -> None:
+        """`weights` is a file, or whether to load the model's own.
+
+        Without `files`, timm downloads those that its registry has for the name.
+        """
         super().__init__(name, stage)
-        self.model: Any = _load(name, stage, size, weights)
+        with _architecture(name, files) as architecture:
+            model = _load(name, architecture, stage, size, files, weights)
+        if hasattr(model, "reset_classifier"):
+            model.reset_classifier(0)
+        self.model: Any = model
         config = self.model.pretrained_cfg
         own = tuple(config["input_size"][1:])
         interpolation = config["interpolation"].replace("random", "bicubic")
@@ -78,7 +96,23 @@ def with_tag(name: str) -> str:
     return f"{name}.{config.tag}" if config and config.tag else name
 
 
-def _load(name: str, stage: Stage, size: int | None, weights: Path | bool) -> Any:
+def registry_files(name: str, revision: str | None = None) -> ModelFiles | None:
+    """Finds the weights that timm's registry has for a name; None unless they are on the hub."""
+    import timm
+
+    _check_registered(name)
+    try:
+        config = timm.models.get_pretrained_cfg(name)
+    except RuntimeError as error:  # of an unknown tag
+        raise UserError(f"timm has no model {name!r}: {brief(error)}") from error
+    if not (config and config.hf_hub_id):
+        return None
+    return ModelFiles(
+        config.hf_hub_id, revision, weights_name=config.hf_hub_filename, has_config=False
+    )
+
+
+def _check_registered(name: str) -> None:
     import timm
 
     if ":" not in name and "/" in name:
@@ -86,46 +120,79 @@ def _load(name: str, stage: Stage, size: int | None, weights: Path | bool) -> An
             f"timm has no model {name!r}. Give hf:{name} for a model of transformers, or "
             f"hf-hub:{name} for one of timm's on the hub"
         )
-    if ":" not in name and not timm.is_model(name):
+    if ":" in name or not timm.is_model(name):
         near = difflib.get_close_matches(name, timm.list_models(pretrained=True), 3)
         raise UserError(
             f"timm has no model {name!r}" + (f". Try {', '.join(near)}" if near else "")
         )
+
+
+@contextlib.contextmanager
+def _architecture(name: str, files: ModelFiles | None) -> Iterator[str]:
+    """Yields a name by which timm builds the model, and finds nothing of its maker's but data."""
+    if files is None or not files.configs:
+        _check_registered(name)
+        yield name
+        return
+    config = files.configs[CONFIG]
+    if "architecture" not in config:
+        raise UserError(f"{files} is not a model of timm's. Try hf:{files}")
+    with files.config_folder() as folder:
+        yield LOCAL_DIR + folder
+
+
+def _load(
+    name: str,
+    architecture: str,
+    stage: Stage,
+    size: int | None,
+    files: ModelFiles | None,
+    weights: Path | bool,
+) -> Any:
+    import timm
+
     options: dict[str, Any] = {}
     try:
-        own = timm.models.get_pretrained_cfg(name) if ":" not in name else None
-        if size and own and own.fixed_input_size and size != own.input_size[-1]:
+        if size and _has_another_size(architecture, size):
             options["img_size"] = size
         if isinstance(stage, int):
-            _check_stage(name, stage)
+            _check_stage(name, architecture, stage)
             options |= {"features_only": True, "out_indices": (stage,)}
         if isinstance(weights, Path):
-            return _without_classifier(load_file(name, options, weights, stage == TOP))
-        model: Any = timm.create_model(name, pretrained=weights, **options)
+            return load_file(name, architecture, options, weights, stage == TOP)
+        if weights and files:
+            return create_with_weights(architecture, files.read_weights(), **options)
+        return timm.create_model(architecture, pretrained=weights, **options)
     except UserError:
         raise
     except Exception as error:  # the hub's client raises many kinds, with no common base
-        if isinstance(error, KeyError) and error.args == ("architecture",):
-            own_name = name.partition(":")[2]
-            raise UserError(f"{own_name} is not a model of timm's. Try hf:{own_name}") from error
         raise UserError(
             f"cannot load the weights of the backbone {name!r}: {brief(error)}"
         ) from error
-    return _without_classifier(model)
 
 
-def _without_classifier(model: Any) -> Any:
-    if hasattr(model, "reset_classifier"):
-        model.reset_classifier(0)
-    return model
-
-
-def _check_stage(name: str, stage: int) -> None:
+def _without_weights(architecture: str) -> Any:
     import timm
 
     with torch.device("meta"):
-        model: Any = timm.create_model(name, pretrained=False)
-    stages = [info["module"] for info in getattr(model, "feature_info", [])]
+        return timm.create_model(architecture, pretrained=False)
+
+
+def _has_another_size(architecture: str, size: int) -> bool:
+    """Tells whether a model is built for one size of input, as a ViT is, and not for this one."""
+    import timm
+
+    if architecture.startswith(LOCAL_DIR):
+        config = _without_weights(architecture).pretrained_cfg
+    else:
+        config = vars(timm.models.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg())
+    return bool(config.get("fixed_input_size")) and size != config["input_size"][-1]
+
+
+def _check_stage(name: str, architecture: str, stage: int) -> None:
+    stages = [
+        info["module"] for info in getattr(_without_weights(architecture), "feature_info", [])
+    ]
     if not 0 <= stage < len(stages):
         listed = "".join(f"{at} ({module}), " for at, module in enumerate(stages))
         raise UserError(f"{name} has no stage {stage}. It has: {listed}{TOP}")

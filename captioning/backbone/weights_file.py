@@ -7,27 +7,34 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.pretrained.state_dicts import read_state_dict
 
 # What sits on top of the features: a classifier, or what served only in pretraining.
 _HEAD = re.compile(r"head|fc|classif|last_linear|aux|decoder|mask_token", re.IGNORECASE)
 
 
-def load_file(name: str, options: dict[str, Any], path: Path, reads_head: bool) -> Any:
-    """Through timm, which knows the names that other libraries give to the same tensors."""
+def create_with_weights(architecture: str, state: dict[str, Tensor], **options: Any) -> Any:
+    """Builds through timm, which knows the names that other libraries give to the same tensors."""
     import timm
 
-    state = _read_weights(path)
+    # With a source, timm would load that one's weights in place of these.
+    overlay = {"state_dict": dict(state), "custom_load": False, "source": None}
+    return timm.create_model(
+        architecture, pretrained=True, pretrained_cfg_overlay=overlay, **options
+    )
+
+
+def load_file(
+    name: str, architecture: str, options: dict[str, Any], path: Path, reads_head: bool
+) -> Any:
+    """`architecture` is what timm is told to build, and `name` what messages call it."""
+    state = read_state_dict(path)
 
     def build(**more: Any) -> Any:
-        overlay = {"state_dict": dict(state), "custom_load": False}
-        return timm.create_model(
-            name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, **more
-        )
+        return create_with_weights(architecture, state, num_classes=0, **more)
 
     whole = {key: value for key, value in options.items() if key == "img_size"}
     with _watching_loads() as keys:
@@ -67,26 +74,3 @@ def _watching_loads() -> Iterator[dict[str, list[str]]]:
         timm_logger.setLevel(level)
         for hook in hooks.values():
             hook.remove()
-
-
-def _read_weights(path: Path) -> dict[str, Tensor]:
-    try:
-        with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"
-        if is_safetensors:
-            state: Any = safetensors.torch.load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
-    except Exception as error:  # the unpickler raises whatever a stray byte leads it to
-        raise UserError(
-            f"{path} is neither safetensors nor a PyTorch file of plain tensors. Files that "
-            "would run pickled code are not loaded"
-        ) from error
-    for key in ("state_dict", "model"):
-        if isinstance(state, dict) and isinstance(state.get(key), dict):
-            state = state[key]
-    if not isinstance(state, dict) or not state:
-        raise UserError(f"{path} holds no state_dict")
-    return {str(key).removeprefix("module."): tensor for key, tensor in state.items()}

@@ -11,11 +11,11 @@ from gridlstm.captioning.cli import decoding, options
 from gridlstm.captioning.data.feature_files import find_feature_files
 from gridlstm.captioning.data.finding import find_images
 from gridlstm.captioning.data.images import load_image
-from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.errors import UserError, one_line
 from gridlstm.captioning.evaluation.results import (
     Result,
-    check_replaceable,
-    image_id,
+    check_destination,
+    image_ids,
     write_results,
 )
 from gridlstm.captioning.files import StrPath
@@ -45,6 +45,7 @@ def caption(
         str | None, Option(metavar="FILE|detect", help="By default the run's own detector.")
     ] = None,
     results: decoding.Results = None,
+    overwrite: decoding.Overwrite = False,
     ensemble: decoding.Ensemble = None,
     length_penalty: decoding.LengthPenalty = None,
     max_words: decoding.MaxWords = None,
@@ -73,7 +74,7 @@ def caption(
             raise UserError(f"--plot needs photographs, and {run} reads features. Try --json")
         plot.mkdir(parents=True, exist_ok=True)
     if results:
-        check_replaceable(results, captioner.run.recipe.text)
+        check_destination(results, overwrite)
 
     records: list[dict[str, Any]] = []
     errors = []
@@ -82,7 +83,7 @@ def caption(
             for file, ranked in zip(files, found, strict=True):
                 advance(1)
                 if isinstance(ranked, UserError):
-                    errors.append(str(ranked))
+                    errors.append(one_line(ranked))
                     continue
                 records.append({"file": str(file), **_fields(ranked[0]), "words": ranked[0].words})
                 if n_best:
@@ -94,7 +95,8 @@ def caption(
                         errors.append(f"{error}. No further pictures were drawn")
                         plot = None
         if results and records:
-            write_results(results, (Result(image_id(r["file"]), r["caption"]) for r in records))
+            ids = image_ids([record["file"] for record in records])
+            write_results(results, map(Result, ids, (r["caption"] for r in records)), overwrite)
     finally:  # whatever stopped it, the captions so far are not lost
         if records or errors:
             _print(records, as_json)
@@ -125,7 +127,8 @@ def _print(records: list[dict[str, Any]], as_json: bool) -> None:
         for record in records:
             for said in record.get("n_best", [record]):
                 figure = [f"{said['log_probability']:.3f}"] * ("n_best" in record)
-                print(record["file"], said["caption"], *figure, *["[cut]"] * said["cut"], sep="\t")
+                texts = one_line(record["file"]), one_line(said["caption"])
+                print(*texts, *figure, *["[cut]"] * said["cut"], sep="\t")
     if pictures := [Path(record["plot"]) for record in records if "plot" in record]:
         several = f"{len(pictures):,} pictures of attention in {pictures[0].parent}"
         logger.info(f"Drew {several if pictures[1:] else f'the attention in {pictures[0]}'}")

@@ -16,3 +16,4 @@ Sample = Annotated[bool, Option("--sample", help="Draw words at random, in place
 Temperature = Annotated[float | None, Option(help="Of sampling, which it implies; 1 by default.")]
 Seed = Annotated[int, Option(help="Of sampling.")]
 Results = Annotated[Path | None, Option(metavar="FILE", help="Write a COCO results file too.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace that file, if it exists.")]

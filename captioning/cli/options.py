@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from gridlstm.captioning.errors import one_line
 from gridlstm.captioning.progress import logger
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -34,4 +35,4 @@ def print_json(value: object) -> None:
 
 
 def report_error(message: str) -> None:
-    logger.error(f"gridlstm: error: {' '.join(message.splitlines())}")
+    logger.error(f"gridlstm: error: {one_line(' '.join(message.splitlines()))}")

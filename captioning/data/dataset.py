@@ -1,6 +1,5 @@
 """The DATA folder: captions, splits and cached features. docs/formats.md has its layout."""
 
-import hashlib
 import itertools
 import math
 import zlib
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import safetensors.torch
 import torch
 from PIL import Image
 from torch import Tensor
@@ -21,6 +19,7 @@ from gridlstm.captioning.data.feature_files import stacked
 from gridlstm.captioning.data.images import EmbeddedImage, load_image
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.regions.region import Region, regions_within
+from gridlstm.captioning.data.twins import Content, sha256_of_image
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import (
     StrPath,
@@ -29,6 +28,7 @@ from gridlstm.captioning.files import (
     read_span,
     reporting_damage,
 )
+from gridlstm.captioning.pretrained.state_dicts import read_safetensors
 
 
 class Data:
@@ -42,7 +42,7 @@ class Data:
         sizes: each image's own height and width; None with your own features.
         digests: the SHA-256 of each image's bytes, in hex; None before format version 3.
         repeated_across_splits: how many pictures the user's own lists put in several splits,
-            under different names; None before format version 3.
+            under different names or as twins; None before format version 3.
         feature_shape: (R,S,C): the grid's rows and columns, and its channels. For region
             features, (N,C), where N is the most that an image has.
         backbone: how the features were made; None if they are your own.
@@ -64,7 +64,8 @@ class Data:
             raise UserError(f"{folder} is unfinished. Run the same `gridlstm prepare` again")
         manifest = read_manifest(folder, "data", layout.DataManifest, layout.VERSION, "prepare")
         self.folder, self.image_folder, count = folder, Path(manifest.image_folder), manifest.images
-        self.backbone, self.region_spec = manifest.backbone, manifest.regions
+        self.backbone = manifest.backbone and manifest.backbone.opened_in(folder)
+        self.region_spec = manifest.regions and manifest.regions.opened_in(folder)
         self.feature_shape = manifest.feature_shape
         self.repeated_across_splits = manifest.repeated_across_splits
         records = _read_records(folder / layout.IMAGES, count)
@@ -72,6 +73,7 @@ class Data:
         self.sizes = [record.size for record in records]
         digests = [record.sha256 for record in records if record.sha256]
         self.digests = digests if len(digests) == count else None
+        self._fingerprints = [record.fingerprint for record in records]
         self._spans = [record.span for record in records]
         self._unchecked = [record.crc32 for record in records]  # None once a row has passed
         first, *rest = self.feature_shape
@@ -142,16 +144,41 @@ class Data:
             return self.folder / layout.EMBEDDED
         return self.image_folder / self.images[row].file
 
+    def content(self, row: int) -> Content:
+        """What identifies the image, as far as this folder's format version records it."""
+        return Content(self.digests[row] if self.digests else None, self._fingerprints[row])
+
     def image(self, row: int) -> Image.Image:
-        """The picture itself, upright and in RGB."""
-        path, name = self.path(row), self.images[row].file
-        if not (span := self._spans[row]):
-            return load_image(path)
+        """The picture itself, upright and in RGB. Another one under its name is refused."""
+        image = load_image(self._source(row))
+        if self.sizes[row] not in (None, (image.height, image.width)):  # all that version 2 has
+            raise self._replaced(row)
+        return image
+
+    def check_image(self, row: int) -> None:
+        """Raises UserError if the image's bytes are missing, or are not the prepared ones."""
+        self._source(row)
+
+    def _source(self, row: int) -> Path | EmbeddedImage:
+        source: Path | EmbeddedImage
+        source = path = self.path(row)
+        if span := self._spans[row]:
+            with reporting_damage(path):
+                source = EmbeddedImage.of(path / self.images[row].file, read_span(path, *span))
+        elif not path.is_file():
+            raise UserError(f"there is no {path}")
         with reporting_damage(path):
-            content = read_span(path, *span)
-            if self.digests and hashlib.sha256(content).hexdigest() != self.digests[row]:
-                raise ValueError(f"{name} does not match its digest")
-        return load_image(EmbeddedImage.of(path / name, content))
+            if self.digests and sha256_of_image(source) != self.digests[row]:
+                if span:
+                    raise ValueError(f"{self.images[row].file} does not match its digest")
+                raise self._replaced(row)
+        return source
+
+    def _replaced(self, row: int) -> UserError:
+        return UserError(
+            f"{self.path(row)} is not the picture that {self.folder} was prepared from: it was "
+            "replaced or edited"
+        )
 
     def pixels(self, row: int) -> np.ndarray:
         """The backbone's input, from the image's file."""
@@ -166,8 +193,7 @@ class Data:
         """The `state` for Backbone, where its weights came from a user's file."""
         if not (self.backbone and self.backbone.weights_sha256):
             return None
-        with reporting_damage(self.folder / layout.WEIGHTS, safetensors.SafetensorError):
-            return safetensors.torch.load_file(self.folder / layout.WEIGHTS)
+        return read_safetensors(self.folder / layout.WEIGHTS)
 
 
 def _read_records(path: Path, count: int) -> list[layout.ImageRecord]:

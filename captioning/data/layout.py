@@ -5,17 +5,19 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from gridlstm.captioning.backbone.features import BackboneSpec
+from gridlstm.captioning.backbone.spec import BackboneSpec
 from gridlstm.captioning.data.regions.region import RegionSpec
+from gridlstm.captioning.data.twins import FINGERPRINT_BYTES
 from gridlstm.captioning.files import Positive
 
-VERSION = 3
+VERSION = 4
 FEATURES, IMAGES, REGIONS = "features.f16", "images.jsonl", "regions.jsonl"
 EMBEDDED, WEIGHTS, SKIPPED = "images.bin", "backbone.safetensors", "skipped.txt"
 PROGRESS, JOURNAL, LOCK = "unfinished.json", "unfinished.jsonl", "unfinished.lock"
 DTYPE = np.dtype("<f2")
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
+Fingerprint = Annotated[str, msgspec.Meta(pattern=rf"\A[0-9a-f]{{{2 * FINGERPRINT_BYTES}}}\Z")]
 # A grid (R,S,C), or regions (N,C), where N is the most that an image has.
 FeatureShape = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=2, max_length=3)]
 
@@ -43,6 +45,7 @@ class ImageRecord(msgspec.Struct, omit_defaults=True):
     crc32: int | None = None  # of its features' bytes
     span: tuple[Count, Count] | None = None  # its start and length in images.bin, if it is there
     region_count: Positive | None = None  # its own N, if the features are regions
+    fingerprint: Fingerprint | None = None  # by which its twins are found
 
 
 class Progress(msgspec.Struct):

@@ -16,9 +16,10 @@ from gridlstm.captioning.data.images import EmbeddedImage, load_image
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.regions import Region, RegionSource
 from gridlstm.captioning.data.regions.region_file import RegionFile
-from gridlstm.captioning.data.selection import Selection, Source, digest_of, select_images
+from gridlstm.captioning.data.selection import Selection, Source, select_images
+from gridlstm.captioning.data.twins import fingerprint, sha256_of_image
 from gridlstm.captioning.data.writer import DataWriter, Entry, check_writable
-from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.errors import UserError, one_line
 from gridlstm.captioning.prefetch import prefetch
 from gridlstm.captioning.progress import logger, progress_bar
 
@@ -31,6 +32,7 @@ class _Decoded(NamedTuple):
     size: tuple[int, int]
     pixels: np.ndarray
     sha256: str
+    fingerprint: str
     regions: list[Region]
     content: bytes
 
@@ -50,17 +52,17 @@ def prepare(
 ) -> Data:
     """Continues `out` if the same call left it unfinished."""
     check_writable(out)
-    chosen = select_images(sources, limit, seed)
-    plan: list[object] = [vars(image) for image in chosen.images]
+    workers = workers or torch.get_num_threads()
+    chosen = select_images(sources, limit, seed, workers)
     if isinstance(regions, RegionFile):
         splits: dict[str, list[Path]] = {}
         for image in chosen.images:
             splits.setdefault(str(image.split), []).append(chosen.folder / image.file)
         regions.check_covers(splits)
-        plan.append(regions.sha256)
     backbone = Backbone(backbone_name, device, options=backbone_options)
     weights = backbone.module.state_dict() if backbone.spec.weights_sha256 else None
     region_spec = regions.spec if regions else None
+    plan = [vars(image) for image in chosen.images]
 
     with DataWriter(out, backbone.spec, chosen.folder, region_spec, plan) as writer:
         left = chosen.images[writer.done :]
@@ -82,11 +84,12 @@ def prepare_features(
 ) -> Data:
     """As `prepare`, for sources that have features in place of images."""
     check_writable(out)
-    chosen = select_images(sources, limit, seed)
+    workers = workers or torch.get_num_threads()
+    chosen = select_images(sources, limit, seed, workers)
 
     def read(image: CaptionedImage, file: Path | EmbeddedImage) -> Entry | UserError:
         try:
-            return Entry(image, None, load_features(Path(file)), digest_of(file))
+            return Entry(image, None, load_features(Path(file)), sha256_of_image(file))
         except UnusableError as error:
             return error
 
@@ -108,7 +111,7 @@ def _extract(
     backbone: Backbone,
     regions: RegionSource | None,
     writer: DataWriter,
-    workers: int | None,
+    workers: int,
     batch_size: int,
 ) -> None:
     preprocessing = backbone.spec.preprocessing
@@ -122,14 +125,15 @@ def _extract(
         found = regions.regions(picture, path, preprocessing) if regions else []
         size = picture.height, picture.width
         content = source.read() if isinstance(source, EmbeddedImage) else b""
-        return _Decoded(
-            image, size, preprocessing.apply(picture), digest_of(source), found, content
-        )
+        identity = sha256_of_image(source), fingerprint(picture)
+        return _Decoded(image, size, preprocessing.apply(picture), *identity, found, content)
 
     def encode(batch: list[_Decoded]) -> list[Entry]:
         grids = backbone([item.pixels for item in batch]).cpu().numpy()
-        pairs = zip(batch, grids, strict=True)
-        return [Entry(d.image, d.size, grid, d.sha256, d.regions, d.content) for d, grid in pairs]
+        return [
+            Entry(d.image, d.size, grid, d.sha256, d.regions, d.content, d.fingerprint)
+            for d, grid in zip(batch, grids, strict=True)
+        ]
 
     _fill(chosen, writer, decode, encode, workers, batch_size)
 
@@ -139,14 +143,14 @@ def _fill(
     writer: DataWriter,
     read: Callable[[CaptionedImage, Path | EmbeddedImage], _Read | UserError],
     encode: Callable[[list[_Read]], list[Entry]],
-    workers: int | None,
+    workers: int,
     batch_size: int,
 ) -> None:
     """Writes the images that are left. Threads `read` each, and `encode` takes a batch of those."""
     if writer.done:
         total = len(chosen.images)
         logger.info(f"Continuing {writer.folder} after {writer.done:,} of {total:,} images")
-    left, workers = chosen.images[writer.done :], workers or torch.get_num_threads()
+    left = chosen.images[writer.done :]
     with contextlib.ExitStack() as stack:
         sources = stack.enter_context(contextlib.closing(chosen.sources(writer.done)))
         pairs = zip(left, sources, strict=True)
@@ -157,6 +161,6 @@ def _fill(
             good = [item for item in batch if not isinstance(item, UserError)]
             unreadable = [str(item) for item in batch if isinstance(item, UserError)]
             for reason in unreadable:
-                logger.warning(f"Skipped an image: {reason}")
+                logger.warning(f"Skipped an image: {one_line(reason)}")
             writer.write(encode(good) if good else [], unreadable)
             advance(len(batch))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import os
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -24,8 +23,9 @@ from gridlstm.captioning.data.readers.split_signs import (
 )
 from gridlstm.captioning.data.readers.streams import Embedded
 from gridlstm.captioning.data.splits import SPLITS, assign_splits, limit_images
+from gridlstm.captioning.data.twins import Content, identify, sha256_of_image
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.files import sha256_of
+from gridlstm.captioning.prefetch import prefetch
 from gridlstm.captioning.progress import logger, progress_bar
 
 RANDOM = "random"
@@ -74,7 +74,9 @@ class _Part:
         return self.source.split is None and not any(image.split for image in self.images)
 
 
-def select_images(sources: Sequence[Source], limit: int | None, seed: int) -> Selection:
+def select_images(
+    sources: Sequence[Source], limit: int | None, seed: int, workers: int = 1
+) -> Selection:
     skipped: list[str] = []
     parts = [_read(source, skipped) for source in sources]
     _split_by_source_names(parts)
@@ -88,7 +90,8 @@ def select_images(sources: Sequence[Source], limit: int | None, seed: int) -> Se
     if limit is not None:
         chosen = dataclasses.replace(chosen, images=limit_images(chosen.images, limit, seed))
     if not all(image.split for image in chosen.images):
-        divided = assign_splits(chosen.images, _digests(chosen), seed)
+        contents = _identify(chosen, sources[0].has_features, workers)
+        divided = assign_splits(chosen.images, contents, seed)
         chosen = dataclasses.replace(chosen, images=divided)
     if len({bool(image.captions) for image in chosen.images if image.split == "test"}) > 1:
         raise UserError(
@@ -98,25 +101,23 @@ def select_images(sources: Sequence[Source], limit: int | None, seed: int) -> Se
     return chosen
 
 
-def digest_of(source: Path | EmbeddedImage) -> str:
-    if isinstance(source, EmbeddedImage):
-        return hashlib.sha256(source.read()).hexdigest()
-    return sha256_of(source)
+def _identify(chosen: Selection, has_features: bool, workers: int) -> list[Content]:
+    def read(source: Path | EmbeddedImage) -> Content:
+        try:
+            return Content(sha256_of_image(source)) if has_features else identify(source)
+        except (OSError, UserError):  # it is reported and left out when it is decoded
+            return Content(str(source))
 
-
-def _digests(chosen: Selection) -> list[str]:
-    digests = []
+    contents = []
     with (
         contextlib.closing(chosen.sources()) as sources,
+        contextlib.closing(prefetch(read, sources, workers, 2 * workers)) as results,
         progress_bar("Splits", len(chosen.images)) as advance,
     ):
-        for source in sources:
-            try:
-                digests.append(digest_of(source))
-            except OSError:  # it is reported and left out when it is decoded
-                digests.append(str(source))
+        for content in results:
+            contents.append(content)
             advance(1)
-    return digests
+    return contents
 
 
 def _read(source: Source, skipped: list[str]) -> _Part:

@@ -1,35 +1,44 @@
 """Divides images among training, validation and test."""
 
+import collections
 import dataclasses
 import hashlib
 import random
 from collections.abc import Sequence
 
 from gridlstm.captioning.data.readers.listing import CaptionedImage
+from gridlstm.captioning.data.twins import Content, group_twins
 from gridlstm.captioning.errors import UserError
 
 SPLITS = ("train", "val", "test")
 _MIN_IMAGES = 2  # CIDEr over a single image is zero
 _MAX_HELD_OUT = 5000  # the size of the usual COCO splits
 _HELD_OUT = 0.1
+_CROWD = 10
 
 
 def assign_splits(
-    images: Sequence[CaptionedImage], digests: Sequence[str], seed: int
+    images: Sequence[CaptionedImage], contents: Sequence[Content], seed: int
 ) -> list[CaptionedImage]:
-    """Gives a split to each image without one, by the digest of its bytes.
+    """Gives a split to each image without one, by its content.
 
-    A copy of a picture that has a split joins it. Any other picture draws a number from its digest
+    A twin of a picture that has a split joins it. Any other picture draws a number from its digest
     and the seed, and is held out if that is in the lowest or the highest tenth. So its split
-    depends on the other pictures only where a split would be too small or too large.
+    depends on the other pictures only where they are twins, or a split would be too small or large.
     """
+    digests = _shared_digests(contents)
     placed = sorted(
         ((d, image.split) for image, d in zip(images, digests, strict=True) if image.split),
         key=lambda pair: SPLITS.index(pair[1]),
         reverse=True,  # a picture that is in training and elsewhere gets its copies in training
     )
     splits = dict(placed)
-    draws = sorted((_draw(digest, seed), digest) for digest in set(digests) - splits.keys())
+    # A crowd of twins, as the frames of a still camera are, would be most of a held-out split.
+    sizes, crowd = collections.Counter(digests), max(_CROWD, _HELD_OUT * len(images))
+    draws = sorted(
+        (0.5 if sizes[digest] > crowd else _draw(digest, seed), digest)
+        for digest in sizes.keys() - splits.keys()
+    )
     if 0 < len(draws) < _MIN_IMAGES * len(SPLITS):
         raise UserError(
             f"random splits need {_MIN_IMAGES * len(SPLITS)} different pictures with captions; "
@@ -45,6 +54,14 @@ def assign_splits(
         dataclasses.replace(image, split=image.split or splits[digest])
         for image, digest in zip(images, digests, strict=True)
     ]
+
+
+def _shared_digests(contents: Sequence[Content]) -> list[str]:
+    """For each picture, the least digest among it and its twins."""
+    groups = group_twins(contents)
+    digests = (str(content.sha256) for content in contents)
+    least = dict(sorted(zip(groups, digests, strict=True), reverse=True))
+    return [least[group] for group in groups]
 
 
 def _draw(digest: str, seed: int) -> float:

@@ -12,7 +12,8 @@ from gridlstm.models.config.text import TextConfig
 from gridlstm.models.tokens import RESERVED_WORDS, UNKNOWN
 
 BIGRID_RULES = TextConfig()
-SCORING_RULES = TextConfig(split_unspaced=True)
+# Without joiners, a word matches whether or not its writer, or its vocabulary, has them.
+SCORING_RULES = TextConfig(split_unspaced=True, keep_joiners=False)
 
 _UNSPACED = (
     "\u0e00-\u109f"  # Thai, Lao, Tibetan, Myanmar
@@ -26,15 +27,29 @@ _MARKS = "".join(
     for character in map(chr, (*range(0x0E00, 0x1AB0), 0x3099, 0x309A, *range(0xFE00, 0xFE10)))
     if unicodedata.category(character)[0] == "M"
 )
-_CHARACTER = re.compile(f"[{_UNSPACED}][{_MARKS}]*")  # a vowel or tone mark stays on its letter
+# A vowel or tone mark stays on its letter, and so does a joiner.
+_CHARACTER = re.compile(f"[{_UNSPACED}][{_MARKS}\u200c\u200d]*")
 _SPACE_BETWEEN_CHARACTERS = re.compile(f"(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])")
 _SPACE_BEFORE_STOP = re.compile(r" (?=[.,;:!?\u3001\u3002])")
+# After a letter of Arabic, Syriac, an Indic script, Myanmar, Khmer or Mongolian. Between emoji or
+# Latin letters, a joiner is no part of the spelling.
+_JOINER = re.compile("(?<=[\u0620-\u0dff\u1000-\u109f\u1780-\u18af])[\u200c\u200d\u180e]")
 _PUNCTUATION = {"remove": "", "space": " ", "keep": " {} "}
 
 
 def separate_characters(text: str) -> str:
     """Puts spaces around each character of the scripts that are written without them."""
     return text if text.isascii() else _CHARACTER.sub(r" \g<0> ", text)
+
+
+def without_second_dot(lower_case: str) -> str:
+    """Unicode's lower case of İ is an i with a further dot, which no Turkish word has."""
+    return lower_case.replace("i\u0307", "i")
+
+
+def _is_spelling(chunk: str, at: int) -> bool:
+    """Tells whether the character there is a joiner that belongs to its word."""
+    return bool(_JOINER.match(chunk, at)) and unicodedata.category(chunk[at - 1])[0] in "LM"
 
 
 def _replacement(character: str, punctuation: str) -> str:
@@ -46,17 +61,30 @@ def _replacement(character: str, punctuation: str) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _words(chunk: str, lower_case: bool, punctuation: str, split_unspaced: bool) -> tuple[str, ...]:
+def _words(
+    chunk: str,
+    lower_case: bool,
+    punctuation: str,
+    split_unspaced: bool,
+    keep_joiners: bool,
+    fold_dotted_i: bool,
+) -> tuple[str, ...]:
     """The words of what stands between two spaces. Few chunks make up most of any text."""
     chunk = unicodedata.normalize("NFC", chunk)
-    chunk = "".join(_replacement(c, punctuation) for c in (chunk.lower() if lower_case else chunk))
+    if lower_case:
+        chunk = without_second_dot(chunk.lower()) if fold_dotted_i else chunk.lower()
+    chunk = "".join(
+        c if keep_joiners and _is_spelling(chunk, at) else _replacement(c, punctuation)
+        for at, c in enumerate(chunk)
+    )
     return tuple((separate_characters(chunk) if split_unspaced else chunk).split())
 
 
 def tokenize(caption: str, rules: TextConfig = BIGRID_RULES) -> list[str]:
     """By default the BiGrid paper's rule: lower case, with only letters and numbers kept."""
     how = rules.lower_case, rules.punctuation, rules.split_unspaced
-    return [word for chunk in caption.split() for word in _words(chunk, *how)]
+    spelling = rules.keep_joiners, rules.fold_dotted_i
+    return [word for chunk in caption.split() for word in _words(chunk, *how, *spelling)]
 
 
 class Vocabulary:

@@ -3,8 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import hashlib
-import json
 import math
 import os
 import shutil
@@ -19,13 +17,15 @@ import safetensors.torch
 from torch import Tensor
 
 from gridlstm.captioning import files
-from gridlstm.captioning.backbone.features import BackboneSpec
+from gridlstm.captioning.backbone.spec import BackboneSpec
 from gridlstm.captioning.data import layout
 from gridlstm.captioning.data.feature_files import is_same_kind
 from gridlstm.captioning.data.journal import Journal
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.regions.region import Region, RegionSpec
-from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.data.twins import Content, group_twins
+from gridlstm.captioning.errors import UserError, one_line
+from gridlstm.captioning.identity import crc32_of_tensors, sha256_of_json
 
 _BYTES_BESIDE_FEATURES = 2000  # an image's captions and regions, generously
 
@@ -38,6 +38,7 @@ class Entry:
     sha256: str  # of the image's bytes
     regions: Sequence[Region] = ()
     content: bytes = b""  # those bytes, if the image has no file of its own
+    fingerprint: str | None = None
 
 
 def check_writable(folder: Path) -> None:
@@ -61,10 +62,9 @@ class DataWriter:
         """`plan` is whatever else decides the content, as JSON values."""
         self.folder = folder
         self._image_folder = str(image_folder.resolve())
-        origin = {"backbone": backbone, "image_folder": self._image_folder, "regions": regions}
-        self._origin = msgspec.to_builtins(origin)
-        content = json.dumps([layout.VERSION, self._origin, plan])
-        self._plan = hashlib.sha256(content.encode()).hexdigest()
+        self._backbone, self._regions = backbone, regions
+        specs = msgspec.to_builtins([backbone, regions])
+        self._plan = sha256_of_json([layout.VERSION, self._image_folder, specs, plan])
         self._names = [layout.FEATURES, layout.IMAGES, layout.EMBEDDED]
         self._names += [layout.REGIONS] if regions else []
         self._finished = False
@@ -142,20 +142,23 @@ class DataWriter:
         if not self._written:
             cause = "".join(f": {reason}" for reason in unreadable[:1])
             raise UserError(f"no image in {self._image_folder} could be read{cause}")
-        totals = {
-            "images": self._written,
-            "feature_shape": self._feature_shape,
-            "repeated_across_splits": _count_repeated(self.folder / layout.IMAGES),
-        }
-        manifest = msgspec.convert(totals | self._origin, layout.DataManifest)
         with self._reporting_failure():
             self._journal.sync()
-            if lines := "".join(f"{reason}\n" for reason in (*skipped, *unreadable)):
+            manifest = layout.DataManifest(
+                self._written,
+                self._feature_shape,
+                self._backbone and self._backbone.copied_into(self.folder),
+                self._image_folder,
+                self._regions and self._regions.copied_into(self.folder),
+                _count_repeated(self.folder / layout.IMAGES),
+            )
+            if lines := "".join(f"{one_line(reason)}\n" for reason in (*skipped, *unreadable)):
                 content = lines.encode(errors="backslashreplace")
                 files.write_by_rename(self.folder / layout.SKIPPED, content)
             if weights is not None:
                 dense = {key: tensor.cpu().contiguous().clone() for key, tensor in weights.items()}
-                files.write_by_rename(self.folder / layout.WEIGHTS, safetensors.torch.save(dense))
+                content = safetensors.torch.save(dense, {"crc32": crc32_of_tensors(dense)})
+                files.write_by_rename(self.folder / layout.WEIGHTS, content)
             files.write_manifest(self.folder, "data", layout.VERSION, manifest)
         self._finished = True
 
@@ -188,6 +191,7 @@ def _encode(entry: Entry, start: int) -> dict[str, bytes]:
         crc32=zlib.crc32(features),
         span=(start, len(entry.content)) if entry.content else None,
         region_count=len(entry.features) if entry.features.ndim == 2 else None,
+        fingerprint=entry.fingerprint,
     )
     return {
         layout.FEATURES: features,
@@ -198,11 +202,12 @@ def _encode(entry: Entry, start: int) -> dict[str, bytes]:
 
 
 def _count_repeated(images: Path) -> int:
-    """The pictures that are in more than one split."""
+    """Counts the pictures that are in more than one split, as themselves or as a twin."""
     with files.reporting_damage(images), images.open("rb") as lines:
-        records = (files.parse_stored(line, layout.ImageRecord) for line in lines)
-        placed = {(record.sha256, record.split) for record in records}
-    return sum(n > 1 for n in collections.Counter(sha256 for sha256, _ in placed).values())
+        records = [files.parse_stored(line, layout.ImageRecord) for line in lines]
+    groups = group_twins([Content(record.sha256, record.fingerprint) for record in records])
+    placed = {(group, record.split) for group, record in zip(groups, records, strict=True)}
+    return sum(n > 1 for n in collections.Counter(group for group, _ in placed).values())
 
 
 def _remove_if_empty(folder: Path) -> None:

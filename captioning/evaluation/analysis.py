@@ -90,7 +90,7 @@ def _upright_boxes(data: Data, boxed: dict[int, BoxedImage]) -> dict[int, dict[s
             except UserError as error:
                 raise UserError(
                     f"{error}. The photographs are needed, since their EXIF tags turn the boxes. "
-                    "If they have moved, give --images"
+                    "If they are elsewhere, give --images"
                 ) from error
             advance(1)
     return found

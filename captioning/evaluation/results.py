@@ -5,16 +5,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gridlstm.captioning.data.names import NameIndex, coco_id, first_few, whole_id
+from gridlstm.captioning.data.names import Id, NameIndex, coco_id, first_few, whole_id
 from gridlstm.captioning.data.readers.listing import CaptionedImage, checked_caption
 from gridlstm.captioning.data.readers.records import lookup
 from gridlstm.captioning.data.readers.text import looks_like_json, parse_json_values, read_text
-from gridlstm.captioning.data.vocabulary import tokenize
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.evaluation.conditions import Conditions
 from gridlstm.captioning.files import write_by_rename
 from gridlstm.captioning.progress import logger
-from gridlstm.models.config import TextConfig
 
 _EXPECTED = 'a JSON list of {"image_id": ..., "caption": ...}'
 _IMAGE_KEYS = ("image_id", "file", "file_name")  # `gridlstm caption --json` gives a file
@@ -25,9 +23,16 @@ class Result(NamedTuple):
     caption: str
 
 
-def image_id(file: str, given: int | str | None = None) -> int | str:
-    """The caption file's id for an image, or else the one in a COCO name, or else the name."""
-    return next(key for key in (given, coco_id(file), file) if key is not None)
+def image_ids(files: Sequence[str], given: Sequence[Id] | None = None) -> list[int | str]:
+    """For each image, the caption file's id, or else the one in a COCO name, or else the name.
+
+    If that would give two images one id, all get their names.
+    """
+    ids = [
+        next(key for key in (own, coco_id(file), file) if key is not None)
+        for file, own in zip(files, given or [None] * len(files), strict=True)
+    ]
+    return ids if len(set(map(whole_id, ids))) == len(set(files)) else list(files)
 
 
 def _result(record: Any, where: str) -> Result:
@@ -49,28 +54,13 @@ def read_results(path: Path) -> list[Result]:
     return [_result(record, f"{path}: result {at}") for at, record in enumerate(records, 1)]
 
 
-def check_replaceable(path: Path, rules: TextConfig) -> None:
-    """Fails before the work, and keeps a slip from replacing anything but earlier results."""
-    if path.exists() and not (path.is_file() and _is_earlier_results(path.read_bytes(), rules)):
-        raise UserError(
-            f"{path} exists and is not a results file as this command writes it: it may hold "
-            "references. Choose another --results, or remove it"
-        )
+def check_destination(path: Path, overwrite: bool) -> None:
+    """Refuses a file that holds anything, unless told to replace it."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder, and --results takes the name of a file")
+    if path.is_file() and path.stat().st_size and not overwrite:
+        raise UserError(f"{path} exists. Choose another --results, or add --overwrite")
     path.parent.mkdir(parents=True, exist_ok=True)
-
-
-def _is_earlier_results(content: bytes, rules: TextConfig) -> bool:
-    """References can have the same keys. But they have another layout, or several captions an
-    image, or the capitals and punctuation that a model with these rules never writes."""
-    try:
-        results = [Result(**record) for record in json.loads(content)]
-        return (
-            content == results_text(results).encode()
-            and len(dict(results)) == len(set(results))
-            and all("".join(tokenize(text, rules)) == text.replace(" ", "") for _, text in results)
-        )
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        return not content
 
 
 def results_text(results: Iterable[Result]) -> str:
@@ -78,13 +68,16 @@ def results_text(results: Iterable[Result]) -> str:
     return f"[\n{lines}\n]\n"
 
 
-def write_results(path: Path, results: Iterable[Result]) -> None:
+def write_results(path: Path, results: Iterable[Result], overwrite: bool) -> None:
+    check_destination(path, overwrite)
     write_by_rename(path, results_text(results).encode())
 
 
 def _places(results: Sequence[Result], images: Sequence[CaptionedImage]) -> list[int | None]:
     """By id or by file name, whichever finds more: one image's id can be another's name."""
-    ids = {whole_id(image.id): at for at, image in enumerate(images) if image.id is not None}
+    ids: dict[Id, int | None] = {}
+    for at, key in enumerate(whole_id(image.id) for image in images):
+        ids[key] = None if key in ids else at  # an id that two images have tells neither
     by_id = [ids.get(result.image_id) for result in results]
     if None not in by_id:
         return by_id

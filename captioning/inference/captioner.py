@@ -26,7 +26,7 @@ from gridlstm.captioning.inference.search import DecodingOptions, Member, Search
 from gridlstm.captioning.inference.words import Caption, Explanation
 from gridlstm.captioning.progress import logger, progress_bar
 from gridlstm.captioning.runs import own_models, sharing
-from gridlstm.captioning.runs.model_card import Scored
+from gridlstm.captioning.runs.model_card import CardFacts, Scored
 from gridlstm.captioning.runs.own_models import ModelClasses
 from gridlstm.captioning.runs.run import Run
 from gridlstm.captioning.runs.weights import is_finetuned, load_model
@@ -125,18 +125,26 @@ class Captioner:
         return cls.load(sharing.fetch(name, revision, token), **options)
 
     def save_pretrained(
-        self, folder: StrPath, *, dataset: str | None = None, evaluations: Sequence[Scored] = ()
+        self,
+        folder: StrPath,
+        *,
+        dataset: str | None = None,
+        evaluations: Sequence[Scored] = (),
+        license: str = "unknown",
     ) -> None:
         """Stores what captioning needs, with a model card, and without any path of yours.
+
+        That includes the backbone's weights, if they are fine-tuned or from your disk.
 
         Args:
             folder: a new or an empty one.
             dataset: what the card calls the training data.
             evaluations: results of `evaluate` for this run, whose scores the card states.
+            license: the hub's identifier for the terms that you share it on, such as "mit".
         """
         if len(self._members) > 1:
             raise UserError("an ensemble cannot be shared as one. Share each of its runs")
-        sharing.save(self.run, self.model, Path(folder), dataset, evaluations)
+        sharing.save(self.run, self.model, Path(folder), CardFacts(dataset, evaluations, license))
 
     def push_to_hub(
         self,
@@ -146,17 +154,19 @@ class Captioner:
         token: str | None = None,
         dataset: str | None = None,
         evaluations: Sequence[Scored] = (),
+        license: str = "unknown",
     ) -> str:
         """Uploads what `save_pretrained` stores to the Hugging Face hub. Returns the commit's URL.
 
         Args:
-            name: "owner/name". The model is made if it is not there.
-            private: of a model that is made. One that exists stays as it is.
+            name: "owner/name". The model is made if it is not there, and else replaced.
+            private: refuse a repository that is public. False makes a new one public, and leaves
+                one that exists as it is.
             token: by default the one that you are logged in with.
-            dataset, evaluations: as for `save_pretrained`.
+            dataset, evaluations, license: as for `save_pretrained`.
         """
         with tempfile.TemporaryDirectory() as folder:
-            self.save_pretrained(folder, dataset=dataset, evaluations=evaluations)
+            self.save_pretrained(folder, dataset=dataset, evaluations=evaluations, license=license)
             return sharing.push(Path(folder), name, private, token)
 
     @property

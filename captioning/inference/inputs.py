@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gridlstm.captioning.backbone.features import Backbone, same_features
+from gridlstm.captioning.backbone.features import Backbone
+from gridlstm.captioning.backbone.spec import same_features
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.data.feature_files import (
     FeatureSource,
@@ -22,7 +23,7 @@ from gridlstm.captioning.data.feature_files import (
 )
 from gridlstm.captioning.data.images import ImageSource
 from gridlstm.captioning.data.regions import Region, RegionSource, open_regions
-from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.errors import UserError, one_line
 from gridlstm.captioning.files import StrPath
 from gridlstm.captioning.prefetch import prefetch
 from gridlstm.captioning.progress import logger
@@ -88,10 +89,8 @@ class Encoder:
         if self.region_source:
             file = getattr(source, "filename", None) if isinstance(source, Image.Image) else source
             if not self.region_source.knows(file):
-                name = self.region_source.spec.name
-                logger.warning(
-                    f"{name} does not list {file or 'an image without a file'}: it has no regions"
-                )
+                name, image = self.region_source.spec.name, file or "an image without a file"
+                logger.warning(one_line(f"{name} does not list {image}: it has no regions"))
             regions = self.region_source.regions(photograph, file, preprocessing)
         return View(preprocessing.apply(photograph), regions)
 
@@ -136,7 +135,7 @@ class Encoder:
             except UserError as error:
                 raise UserError(
                     f"{error}. The photographs are needed, since the cached features are not from "
-                    f"the CNN of {self.run.folder}. If they have moved, give --images"
+                    f"the CNN of {self.run.folder}. If they are elsewhere, give --images"
                 ) from error
 
         size = MAX_BATCH_IMAGES

@@ -12,7 +12,13 @@ from gridlstm.captioning.data.feature_files import describe_shape
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.runs.run import Run
 
-_HEADER = "---\nlibrary_name: gridlstm\npipeline_tag: image-to-text\ntags:\n- image-captioning\n---"
+_HEADER = """---
+library_name: gridlstm
+license: {}
+pipeline_tag: image-to-text
+tags:
+- image-captioning
+---"""
 
 
 class Scored(Protocol):
@@ -23,31 +29,49 @@ class Scored(Protocol):
     def to_json(self) -> dict[str, Any]: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class CardFacts:
+    """What the user tells of a model, as `save_pretrained` takes it."""
+
+    dataset: str | None
+    evaluations: Sequence[Scored]
+    license: str
+
+    def check(self, run: Run) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9.-]*", str(self.license)):
+            raise UserError(
+                "license must be one of the hub's identifiers, such as 'mit', 'cc-by-4.0' or "
+                f"'other'; got {self.license!r}"
+            )
+        for evaluation in self.evaluations:
+            runs = [Path(own).resolve() for own in evaluation.to_json().get("runs") or ()]
+            if not evaluation.scores or runs != [run.folder.resolve()]:
+                raise UserError(
+                    f"an evaluation for the card must hold the scores of {run.folder} alone"
+                )
+
+
 def model_card(
-    run: Run,
-    shared: Run,
-    history: list[dict[str, Any]],
-    images: int,
-    dataset: str | None,
-    evaluations: Sequence[Scored],
+    shared: Run, history: list[dict[str, Any]], images: int, is_tuned: bool, facts: CardFacts
 ) -> str:
-    """`shared` is `run` without its paths, and `history` ends with the epoch that is kept."""
+    """`shared` is a run without its paths, and `history` ends with the epoch that is kept."""
     example = '"photo.jpg"' if shared.backbone else '"features.npy"'
     arguments = ", model_class=..." if shared.has_own_model else ""
     if shared.region_spec and shared.region_spec.kind == "file":
         arguments += ', regions="regions.json"'
     data = {
-        "data set": dataset or "not named",
+        "data set": facts.dataset or "not named",
         "training images": f"{images:,}" if images else "not known",
         "vocabulary": f"{len(shared.vocabulary):,} words",
         "features": describe_shape(shared.feature_shape),
         "backbone": shared.backbone or "none: it reads features that were made elsewhere",
         "region texts": shared.region_spec or "none",
+        "other networks' weights in this repository": _included_weights(shared, is_tuned),
     }
     own = " Its model is a class of its maker's, whose code you need." * shared.has_own_model
     return "\n\n".join(
         [
-            _HEADER,
+            _HEADER.format(facts.license),
             f"# Image captioner: {_text(shared.preset)}",
             f"Saved with gridlstm {gridlstm.__version__}.{own}",
             "```python\nfrom gridlstm.captioning import Captioner\n\n"
@@ -57,11 +81,21 @@ def model_card(
             "\n".join(f"- {name}: {_text(value)}" for name, value in data.items()),
             "## Scores",
             _validation(history),
-            *(_scores(run, evaluation) for evaluation in evaluations),
+            *map(_scores, facts.evaluations),
             "## Settings",
             f"```json\n{json.dumps(dataclasses.asdict(shared.recipe), indent=1)}\n```\n",
         ]
     )
+
+
+def _included_weights(shared: Run, is_tuned: bool) -> str:
+    backbone, regions = shared.backbone, shared.region_spec
+    included = {
+        "the backbone's": backbone and (is_tuned or backbone.weights_sha256 or backbone.is_copy),
+        "the detector's": regions and regions.is_copy,
+    }
+    names = " and ".join(name for name, is_included in included.items() if is_included)
+    return f"{names}, to which their own licences apply too" if names else "none"
 
 
 def _text(value: object) -> str:
@@ -78,10 +112,8 @@ def _validation(history: list[dict[str, Any]]) -> str:
     )
 
 
-def _scores(run: Run, evaluation: Scored) -> str:
+def _scores(evaluation: Scored) -> str:
     found, scores = evaluation.to_json(), evaluation.scores
-    if not scores or [Path(own).resolve() for own in found["runs"]] != [run.folder.resolve()]:
-        raise UserError(f"an evaluation for the card must hold the scores of {run.folder} alone")
     decoding = ", ".join(f"{key} {value}" for key, value in found["decoding"].items())
     seen = f", {found['trained_on']:,} of which it trained on" if found["trained_on"] else ""
     return (

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from gridlstm.captioning import files
-from gridlstm.captioning.backbone.features import BackboneSpec, same_features
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
+from gridlstm.captioning.backbone.spec import BackboneSpec, same_features
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.data.feature_files import is_same_kind
 from gridlstm.captioning.data.layout import FeatureShape
@@ -23,10 +23,11 @@ from gridlstm.captioning.runs.own_models import OWN, ModelClass, ModelClasses
 from gridlstm.captioning.runs.settings import flatten, override
 from gridlstm.models import MODEL_KINDS, CaptioningModel, ModelConfig, Recipe, build_model
 
-VERSION = 3
+VERSION = 4
 MANIFEST, BEST, LAST = "run.json", "model.safetensors", "last.safetensors"
 VOCABULARY, TRAINED, CURVES = "vocabulary.json", "trained_images.json", "tensorboard"
-CARRIED = "./"  # before the name of a folder inside the run's own
+# The settings whose defaults would change a run that is older than they are.
+_BEFORE_A_SETTING = {"text.keep_joiners": False, "text.fold_dotted_i": False}
 _Spec = TypeVar("_Spec", BackboneSpec, RegionSpec)
 
 
@@ -116,11 +117,11 @@ class Run:
             manifest.preset,
             recipe,
             vocabulary,
-            manifest.backbone and _within(folder, manifest.backbone),
+            manifest.backbone and manifest.backbone.opened_in(folder),
             manifest.feature_shape,
             None if manifest.data_folder is None else Path(manifest.data_folder),
             manifest.backend,
-            manifest.regions and _within(folder, manifest.regions),
+            manifest.regions and manifest.regions.opened_in(folder),
             None if manifest.init is None else Path(manifest.init),
             manifest.validation,
             manifest.failed,
@@ -142,13 +143,16 @@ class Run:
     def save(self) -> None:
         """Writes all but the weights."""
         self.check_class()
+        with self.reporting_write_errors():
+            backbone = _with_copy(self.backbone, self.folder)
+            regions = _with_copy(self.region_spec, self.folder)
         manifest = _Manifest(
             preset=self.preset,
             model_kind=self.model_kind,
             recipe=dataclasses.asdict(self.recipe),
-            backbone=self.backbone,
+            backbone=backbone,
             feature_shape=self.feature_shape,
-            regions=self.region_spec,
+            regions=regions,
             data_folder=str(self.data_folder.resolve()) if self.data_folder else None,
             backend=self.backend,
             init=str(self.init) if self.init else None,
@@ -173,7 +177,7 @@ class Run:
 
     def check_regions(self, data: Data, advice: str) -> None:
         """Raises UserError if the model reads regions, and `data` has them from another source."""
-        if self.region_spec and data.region_spec not in (None, self.region_spec):
+        if self.region_spec and data.region_spec and not data.region_spec.same_as(self.region_spec):
             raise UserError(
                 f"{data.folder} has regions from {data.region_spec}, but {self.folder} trained on "
                 f"those from {self.region_spec}. {advice}"
@@ -209,12 +213,9 @@ class Run:
             ) from error
 
 
-def _within(folder: Path, spec: _Spec) -> _Spec:
-    """A shared run names the networks that it carries by their place in it."""
-    before, found, inner = spec.name.partition(CARRIED)
-    if not (found and inner.isalpha() and before in ("", "hf:", "local-dir:")):
-        return spec
-    return dataclasses.replace(spec, name=f"{before}{folder.resolve() / inner}")
+def _with_copy(spec: _Spec | None, folder: Path) -> _Spec | None:
+    """A run takes a copy of the networks that its DATA has a copy of."""
+    return spec.copied_into(folder) if spec and spec.origin else spec
 
 
 def _read_recipe(manifest: _Manifest, folder: Path, own_class: ModelClass | None) -> Recipe:
@@ -222,15 +223,17 @@ def _read_recipe(manifest: _Manifest, folder: Path, own_class: ModelClass | None
     if own_class:
         recipe = Recipe(own_models.default_config(own_class))
         try:
-            return override(recipe, flatten(sections))
+            return override(recipe, _BEFORE_A_SETTING, flatten(sections))
         except UserError as error:
             raise UserError(f"{folder} does not fit this {manifest.preset}: {error}") from error
     try:
         if kind == OWN:
-            return override(Recipe(ModelConfig()), flatten(sections | {"model": {}}))
+            return override(
+                Recipe(ModelConfig()), _BEFORE_A_SETTING, flatten(sections | {"model": {}})
+            )
         if kind not in MODEL_KINDS:
             raise UserError(f"there is no kind of model {kind!r}")
-        return override(Recipe(MODEL_KINDS[kind]()), flatten(sections))
+        return override(Recipe(MODEL_KINDS[kind]()), _BEFORE_A_SETTING, flatten(sections))
     except UserError as error:
         raise UserError(
             f"{folder / MANIFEST} is damaged, or from a newer gridlstm: {error}"

@@ -13,6 +13,8 @@ import msgspec
 
 from gridlstm.captioning import files
 from gridlstm.captioning.data.dataset import Data
+from gridlstm.captioning.data.layout import Fingerprint
+from gridlstm.captioning.data.twins import Content, group_twins
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.runs.run import LAST, TRAINED, Run
 from gridlstm.captioning.runs.weights import read_progress
@@ -23,6 +25,7 @@ Comparison = Literal["content", "path", "incomplete"]
 class Picture(NamedTuple):
     path: str  # resolved; empty in a shared run
     digest: str | None  # None from data before format version 3
+    fingerprint: Fingerprint | None = None  # None before version 4, and in a shared run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,23 +41,19 @@ class TrainedImages:
         return cls(frozenset(_picture(data, row) for row in data.split("train")))
 
     def among(self, data: Data, rows: Sequence[int]) -> list[int]:
-        """Those of the rows that it holds: by content, or by path where a digest is lacking."""
-        digests = {picture.digest for picture in self.pictures if picture.digest}
-        paths = {path for path, digest in self.pictures if not (digest and data.digests)}
+        """Those of the rows that it holds, or a twin of; by path where a digest is lacking."""
+        contents = [Content(picture.digest, picture.fingerprint) for picture in self._sorted()]
+        twins = set(_with_twins(data, rows, contents))
+        paths = {p.path for p in self.pictures if not (p.digest and data.digests)}
         return [
-            row
-            for row in rows
-            if (data.digests and data.digests[row] in digests)
-            or (paths and _picture(data, row).path in paths)
+            row for row in rows if row in twins or (paths and _picture(data, row).path in paths)
         ]
 
     def leaked(self, data: Data, rows: Sequence[int]) -> list[int]:
         """As `among`, without the repeats that the data's own lists declare by training on them."""
         found = self.among(data, rows)
-        if not (digests := data.digests):
-            return found
-        declared = {digests[row] for row in data.split("train")}
-        return [row for row in found if digests[row] not in declared]
+        declared = set(_with_twins(data, found, list(map(data.content, data.split("train")))))
+        return [row for row in found if row not in declared]
 
     def comparison(self, data: Data) -> Comparison:
         """How far `among` can be trusted."""
@@ -64,14 +63,18 @@ class TrainedImages:
             return "incomplete"
         return "content" if data.digests and all(p.digest for p in self.pictures) else "path"
 
-    def without_paths(self) -> "TrainedImages":
-        digests = frozenset(Picture("", digest) for _, digest in self.pictures if digest)
+    def digests_only(self) -> "TrainedImages":
+        """What a shared run lists. A fingerprint would show a blurred outline of its picture."""
+        digests = frozenset(Picture("", p.digest) for p in self.pictures if p.digest)
         return TrainedImages(digests, self.complete and all(p.digest for p in self.pictures))
 
     def save(self, run: Run) -> None:
-        pictures = sorted(self.pictures, key=lambda picture: (picture.path, picture.digest or ""))
+        stored = {"complete": self.complete, "images": self._sorted()}
         with run.reporting_write_errors():
-            files.write_json(run.folder / TRAINED, {"complete": self.complete, "images": pictures})
+            files.write_json(run.folder / TRAINED, stored)
+
+    def _sorted(self) -> list[Picture]:
+        return sorted(self.pictures, key=lambda picture: [part or "" for part in picture])
 
 
 class _Stored(msgspec.Struct):
@@ -80,7 +83,16 @@ class _Stored(msgspec.Struct):
 
 
 def _picture(data: Data, row: int) -> Picture:
-    return Picture(os.path.realpath(data.path(row)), data.digests[row] if data.digests else None)
+    return Picture(os.path.realpath(data.path(row)), *data.content(row))
+
+
+def _with_twins(data: Data, rows: Sequence[int], others: Sequence[Content]) -> list[int]:
+    """Those of the rows that have a twin among `others`."""
+    if not rows:
+        return []
+    groups = group_twins([*map(data.content, rows), *others])
+    theirs = set(groups[len(rows) :])
+    return [row for row, group in zip(rows, groups, strict=False) if group in theirs]
 
 
 def captions_checksum(data: Data) -> int:
@@ -96,6 +108,14 @@ def trained_with(run: Run, data: Data) -> bool | None:
     except UserError:  # only --resume needs that file
         return None
     return None if checksum is None else checksum == captions_checksum(data)
+
+
+def has_other_pictures(run: Run, data: Data) -> bool:
+    """Tells whether `data` trains on a picture that the run's list, if it has digests, lacks."""
+    if not (data.digests and (run.folder / TRAINED).exists()):
+        return False
+    digests = {picture.digest for picture in trained_images(run).pictures}
+    return None not in digests and any(data.digests[r] not in digests for r in data.split("train"))
 
 
 def original_data(run: Run) -> Data | None:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import json
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +14,8 @@ from torch import Tensor
 from gridlstm.captioning import files
 from gridlstm.captioning.backbone.features import Backbone
 from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.identity import crc32_of_tensors
+from gridlstm.captioning.pretrained.state_dicts import checked_tensors
 from gridlstm.captioning.runs.run import BEST, LAST, MANIFEST, VOCABULARY, Run
 from gridlstm.models import CaptioningModel
 
@@ -28,13 +29,6 @@ def add_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def select_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-
-
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
-    crc = 0
-    for key in sorted(tensors):
-        crc = zlib.crc32(tensors[key].flatten().view(torch.uint8).numpy().data, crc)
-    return f"{crc:08x}"
 
 
 def load_model(run: Run, backend: str) -> CaptioningModel:
@@ -79,7 +73,7 @@ def write_tensors(
     dense |= {
         key: x.clone() for key, x in dense.items() if uses[x.untyped_storage().data_ptr()] > 1
     }
-    metadata = {"history": json.dumps(history), "crc32": _checksum(dense)}
+    metadata = {"history": json.dumps(history), "crc32": crc32_of_tensors(dense)}
     if progress is not None:
         metadata["progress"] = json.dumps(progress)
     with run.reporting_write_errors():
@@ -89,12 +83,7 @@ def write_tensors(
 def read_tensors(run: Run, name: str) -> tuple[dict[str, Tensor], Any]:
     """The tensors of a file, and the history of the training that led to them."""
     with _opened(run, name) as file:
-        names, metadata = file.keys(), file.metadata() or {}
-        # Copies, since Windows cannot replace a file while a tensor maps it.
-        tensors = {key: file.get_tensor(key).clone() for key in names}
-        if "crc32" in metadata and metadata["crc32"] != _checksum(tensors):
-            raise ValueError("its tensors do not have the checksum that they were saved with")
-        return tensors, files.parse_stored(metadata["history"], list)
+        return checked_tensors(file), files.parse_stored((file.metadata() or {})["history"], list)
 
 
 def read_history(run: Run, name: str) -> list[Any]:

@@ -1,11 +1,14 @@
 """Loads a backbone for training, and finds at the start what would stop it days later."""
 
+import collections
+
 import torch
 from torch import Tensor, nn
 
 from gridlstm.captioning.backbone.features import Backbone
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.prefetch import prefetch
 from gridlstm.captioning.runs.run import Run
 
 
@@ -15,9 +18,7 @@ def open_backbone(
     """The backbone, with `tuned` weights if there are any, and the parameters that it uses."""
     assert run.backbone is not None
     try:
-        for row, image in enumerate(data.images):
-            if image.split != "test" and not data.path(row).is_file():
-                raise UserError(f"it needs the images, and there is no {data.path(row)}")
+        _check_images(data, run.recipe.training.reader_threads)
         backbone = Backbone(run.backbone, device, state=tuned or data.backbone_state())
         features = backbone.module(backbone.batch([data.pixels(data.split("train")[0])]))
     except UserError as error:
@@ -33,3 +34,11 @@ def open_backbone(
     gradients = torch.autograd.grad(features.sum(), parameters, allow_unused=True)
     backbone.module.requires_grad_(False)
     return backbone, [p for p, g in zip(parameters, gradients, strict=True) if g is not None]
+
+
+def _check_images(data: Data, threads: int) -> None:
+    rows = [*data.split("train"), *data.split("val")]
+    try:
+        collections.deque(prefetch(data.check_image, rows, threads, 4 * threads), maxlen=0)
+    except UserError as error:
+        raise UserError(f"it needs the images, and {error}") from error

@@ -1,10 +1,8 @@
 """The images that choose a run's best epoch: the same in every epoch, and none that it has seen."""
 
-import hashlib
-import json
-
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.identity import sha256_of_json
 from gridlstm.captioning.runs.run import Run, ValidationSplit
 from gridlstm.captioning.runs.trained_images import TrainedImages, original_data
 
@@ -13,10 +11,6 @@ _MIN_IMAGES = 2  # CIDEr over a single image is zero
 
 def _captioned(data: Data) -> list[int]:
     return [row for row in data.split("val") if data.images[row].captions]
-
-
-def _sha256(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def describe(data: Data, regions: bool, seen: TrainedImages | None = None) -> ValidationSplit:
@@ -31,8 +25,8 @@ def describe(data: Data, regions: bool, seen: TrainedImages | None = None) -> Va
         for row in rows
     ]
     return ValidationSplit(
-        texts=_sha256(texts),
-        pictures=_sha256([data.digests[row] for row in rows]) if data.digests else None,
+        texts=sha256_of_json(texts),
+        pictures=sha256_of_json([data.digests[row] for row in rows]) if data.digests else None,
         left_out=tuple(at for at, row in enumerate(rows) if row in leaked),
     )
 

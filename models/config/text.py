@@ -16,6 +16,8 @@ class TextConfig:
     # "T-shirt!" is tshirt with "remove", t shirt with "space", and t - shirt ! with "keep".
     punctuation: str = "remove"
     split_unspaced: bool = False  # in scripts without spaces, each character is a word
+    keep_joiners: bool = True  # the zero-width ones that Persian and Indic words are spelled with
+    fold_dotted_i: bool = True  # in lower case, Turkish İ is a plain i, without a second dot
 
     def __post_init__(self) -> None:
         at_least(self, 1, "min_count", "max_caption_words")

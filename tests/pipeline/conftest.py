@@ -9,6 +9,7 @@ from gridlstm.captioning.cli import main
 from gridlstm.captioning.cli.scenes import write_scenes
 from gridlstm.captioning.data.readers.listing import ReadOptions
 from support.listings import read_captions
+from support.mock_hub import mock_hub, point_at
 from support.scores import skip_java
 from support.training import generated_data
 
@@ -58,6 +59,14 @@ def cli(capsys):
 @pytest.fixture
 def no_java(monkeypatch):
     skip_java(monkeypatch)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A mock of the hub with no models, and an empty cache."""
+    with mock_hub(tmp_path / "hub") as server:
+        point_at(server, tmp_path / "hub", monkeypatch)
+        yield server
 
 
 @pytest.fixture

@@ -10,12 +10,8 @@ import timm
 import torch
 
 from gridlstm.captioning import UserError
-from gridlstm.captioning.backbone.features import (
-    PAPER_BACKBONES,
-    Backbone,
-    BackboneOptions,
-    BackboneSpec,
-)
+from gridlstm.captioning.backbone.features import Backbone, BackboneOptions
+from gridlstm.captioning.backbone.spec import PAPER_BACKBONES, BackboneSpec
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.files import parse_stored
 from gridlstm.models import PRESET_NOTES

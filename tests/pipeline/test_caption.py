@@ -1,6 +1,5 @@
 """`gridlstm caption` and `Captioner`."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -92,24 +91,6 @@ def test_a_broken_file_in_a_folder_costs_only_its_own_caption(cli, run, scenes, 
     assert (result.status, result.err.count("\n")) == (2, 2)
     assert "1 of its files are not images: 'notes.txt'" in result.err
     assert "b.jpg is not an image" in result.err
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        json.dumps([{"image_id": 1, "caption": "a dog"}]),
-        json.dumps([{"image_id": 1, "caption": "a dog"}], indent=1),
-        '[\n{"image_id": 1, "caption": "a dog"},\n{"image_id": 1, "caption": "a pup"}\n]\n',
-        '[\n{"image_id": 1, "caption": "A dog."}\n]\n',
-        '[\n{"image_id": 1, "caption": 1}\n]\n',
-        "{}",
-    ],
-)
-def test_results_never_replace_references(cli, run, scenes, tmp_path, content):
-    (references := tmp_path / "references.json").write_text(content)
-    for start in (("caption", run, scenes.parent / "images" / "test-0000.png"), ("evaluate", run)):
-        cli(*start, "--results", references).assert_refused(references, "may hold references")
-    assert references.read_text() == content
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")

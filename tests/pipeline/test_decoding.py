@@ -38,7 +38,8 @@ def evaluated(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("gridlstm.captioning.metrics.measure", lambda *_, **__: ({}, []))
 
     def run(*arguments):
-        cli("evaluate", *arguments, "--results", tmp_path / "results.json", "--json").json()
+        results = ("--results", tmp_path / "results.json", "--overwrite")
+        cli("evaluate", *arguments, *results, "--json").json()
         return [r["caption"] for r in json.loads((tmp_path / "results.json").read_text())]
 
     return run
@@ -189,8 +190,8 @@ def test_the_runs_own_detector_is_the_default(data, files, tmp_path, monkeypatch
     loaded, found = [], [Region("red ring", (0.0, 0.0, 0.5, 0.5), 0.9)]
 
     class Detector(RegionSource):
-        def __init__(self, name, threshold, device, size):
-            loaded.append((name, threshold, size))
+        def __init__(self, spec, threshold, device, size):
+            loaded.append((spec.name, threshold, size))
 
         def find(self, image, file):
             return found

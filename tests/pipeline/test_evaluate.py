@@ -84,7 +84,9 @@ def test_score_repeats_evaluate_from_either_commands_results(cli, run, scenes, t
     assert expected["CIDEr"] > 0
     assert scores(cli("score", results, "--references", scenes, "--json")) == expected
     printed = tmp_path / "printed.json"
-    printed.write_text(cli("caption", run, *files, "--json", "--results", results).out)
+    printed.write_text(
+        cli("caption", run, *files, "--json", "--results", results, "--overwrite").out
+    )
     for file in (results, printed):
         assert scores(cli("score", file, "--references", scenes, "--json")) == expected
 
@@ -103,18 +105,11 @@ def test_results_for_test_images_without_references(cli, run, scenes, tmp_path):
     cli("evaluate", run, "--data", data).assert_refused("no captions", "--results")
     assert cli("evaluate", run, "--data", data, "--results", results, "--json").json() == {}
     written = json.loads(results.read_text())
+    results.unlink()
     printed = cli("caption", run, *(tmp_path / n for n in names.values()), "--results", results)
     captions = [line.split("\t")[1] for line in printed.out.splitlines()]
     assert written == [{"image_id": k, "caption": c} for k, c in zip(names, captions, strict=True)]
     assert json.loads(results.read_text()) == written
-
-
-def test_results_replace_no_other_kind_of_file(cli, run, tmp_path):
-    precious, content = tmp_path / "captions.json", '[{"file_name": "a.jpg", "caption": "a dog"}]'
-    precious.write_text(content)
-    for path in (precious, tmp_path):
-        cli("evaluate", run, "--results", path).assert_refused("not a results file")
-    assert precious.read_text() == content
 
 
 def test_mistakes(cli, run, data, tmp_path):

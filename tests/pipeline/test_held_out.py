@@ -25,7 +25,7 @@ def edited(data, folder, moves=(), *, digests=True, **manifest):
     """A copy of prepared data, in which the images that `moves` names have these fields."""
     shutil.copytree(data, folder)
     records = map(json.loads, (folder / "images.jsonl").read_text().splitlines())
-    older = {} if digests else {"sha256": None}
+    older = {} if digests else {"sha256": None, "fingerprint": None}
     lines = [json.dumps(r | dict(moves).get(r["file"][:-4], {}) | older) + "\n" for r in records]
     (folder / "images.jsonl").write_text("".join(lines))
     path = folder / "data.json"
@@ -64,7 +64,7 @@ def test_evaluate_refuses_training_images_or_scores_the_rest(
 
 
 def test_another_picture_under_a_training_images_name_is_scored(cli, run, data, tmp_path):
-    replaced = {"train-0000": {"split": "test", "sha256": "0" * 64}}
+    replaced = {"train-0000": {"split": "test", "sha256": "0" * 64, "fingerprint": "0" * 160}}
     other = edited(data, tmp_path / "other", replaced)
     assert cli("evaluate", run, "--data", other, "--json").json()["images"] == 7
 
@@ -131,7 +131,7 @@ def test_an_older_run_is_compared_through_its_data(cli, run, data, tmp_path):
     [
         (3, {"test-0000": {"split": "val"}}),
         (3, {"val-0000": {"captions": ["another"]}}),
-        (3, {"val-0000": {"sha256": "0" * 64}}),
+        (3, {"val-0000": {"sha256": "0" * 64, "fingerprint": "0" * 160}}),
         (2, {"val-0000": {"split": "test"}}),
     ],
     ids=str,

@@ -11,8 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gridlstm.captioning import IncompleteError, UserError, metrics
+from gridlstm.captioning.data.vocabulary import Vocabulary
 from gridlstm.captioning.evaluation import java
 from gridlstm.captioning.training.cider import plain_cider
+from gridlstm.models import TextConfig
 from support.listings import read_captions
 
 pytest.importorskip("pycocoevalcap")
@@ -23,7 +25,8 @@ PAIRS = [
     ("two children play ❤️", ["Two children play in a café!", "Kids playing ||| ½ price, $5"]),
     ("a sign with the letter B.", ["A sign with the letter B.", "The letter B. on a sign"]),
     ("...", ["A cat sleeps", "!"]),
-    ("собака бежит", ["Собака бежит по траве.", "एक कुत्ता दौड़ता है।"]),
+    ("собака бежит", ["Собака бежит по траве.", "एक कुत्ता दौड़ता है."]),
+    ("a cafés sign", ["A café\u2019s sign — “π” • 2…", "A sign · 5\u2032 §2。"]),
     ("", ["Nothing to say about plan B."]),
 ]
 CANDIDATES, REFERENCES = map(list, zip(*PAIRS, strict=True))
@@ -124,6 +127,33 @@ def test_scripts_without_spaces_split_by_character_and_no_script_loses_letters(m
     assert scores["Bleu_4"] == pytest.approx(1)
 
 
+@pytest.mark.parametrize("is_stored_before_the_rules", [False, True])
+def test_a_runs_best_caption_scores_1_in_any_language(monkeypatch, is_stored_before_the_rules):
+    monkeypatch.setattr(java, "meteor", lambda *_: 0.0)
+    references = [
+        "एक कुत्ता घास पर दौड़ता है।",
+        "كلب بني، يركض على العشب؛ أين هو؟",
+        "ایک کتا گھاس پر دوڑتا ہے\u06d4",  # noqa: RUF001
+        "سگ قهوه\u200cای روی چمن می\u200cدود.",
+        "ශ්\u200dරී ලංකාවේ බල්ලෙක් දුවනවා.",
+        "Շունը վազո՞ւմ է խոտի վրայով\u0589",
+        "ውሻው በሣር ላይ ይሮጣል።",
+        "כלב רץ בארה\u05f4ב על הדשא.",
+        "Ένας σκύλος τρέχει\u0387 στο γρασίδι.",
+        "「개」가 잔디 위를 빨리 달린다。",
+        "¡Un perro corre por la hierba!",
+        "Ein Hund liest \u201eHalt\u201c am Weg.",
+        "İki köpek çimde hızla koşuyor.",  # noqa: RUF001
+    ]
+    new = not is_stored_before_the_rules
+    rules = TextConfig(min_count=1, split_unspaced=True, keep_joiners=new, fold_dotted_i=new)
+    vocabulary = Vocabulary.build(references, rules)
+    best = [vocabulary.decode(vocabulary.encode(reference)) for reference in references]
+    scores = metrics.score(best, [[reference] for reference in references])
+    assert (scores["Bleu_4"], scores["CIDEr"]) == pytest.approx((1, 10))
+    assert plain_cider(best, [[reference] for reference in references]) == pytest.approx(10)
+
+
 _captions = st.lists(st.sampled_from(["a", "Dog", "dog", "runs,", "t-shirt", "!"]), max_size=7).map(
     " ".join
 )
@@ -150,7 +180,7 @@ def test_the_trainers_cider_splits_by_character_too():
     ("tokenizer", "cause"),
     [
         ("echo 'no runtime' >&2; exit 1", "no runtime"),
-        ("cat; echo", "14 lines for 13 captions"),
+        ("cat; echo", "16 lines for 15 captions"),
     ],
 )
 def test_no_other_tokenizer_stands_in_for_one_that_fails(fake_java, tokenizer, cause):

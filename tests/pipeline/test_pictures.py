@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import ExifTags, Image
 
-from gridlstm.captioning import Captioner
+from gridlstm.captioning import Captioner, prepare_data
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.evaluation import analysis, plots
@@ -229,19 +229,21 @@ def test_thresholds_are_never_fitted_to_the_measured_images(
     ],
 )
 def test_boxes_turn_with_their_photograph(
-    cli, adaptive, tmp_path, measured, orientation, size, expected
+    cli, adaptive, scenes, tmp_path, measured, orientation, size, expected
 ):
-    start = ("analyze", adaptive, "--out", tmp_path, "--images", tmp_path)
+    images, exif = shutil.copytree(scenes.parent / "images", tmp_path / "images"), Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.new("RGB", (96, 48)).save(images / "test-0000.png", exif=exif)
+    data = prepare_data(scenes, tmp_path / "data", images=images, backbone="pixels")
+    moved = images.rename(tmp_path / "moved")
+    start = ("analyze", adaptive, "--out", tmp_path, "--data", data.folder)
     instances = write_instances(tmp_path / "instances.json", ["test-0000.png"], ["dog"])
     document, (width, height) = json.loads(instances.read_text()), size
     document["images"][0] |= {"width": width, "height": height}
     document["annotations"][0]["bbox"] = [0, 0, width / 2, height / 4]
     instances.write_text(json.dumps(document))
     cli(*start, "--instances", instances).assert_refused("photographs are needed", "--images")
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = orientation
-    Image.new("RGB", (96, 48)).save(tmp_path / "test-0000.png", exif=exif)
-    assert cli(*start, "--instances", instances).status == 0
+    assert cli(*start, "--instances", instances, "--images", moved).status == 0
     assert measured["boxes"] == [{"dog": [expected]}]
 
 

@@ -158,7 +158,7 @@ def test_a_detector_makes_the_texts_and_a_run_can_call_it_again(prepare, detecto
         ("traffic light", pytest.approx((0.25, 0.125, 0.75, 0.375)), pytest.approx(0.8))
     ] * 2
     assert data.regions(5) == expected
-    assert data.region_spec == RegionSpec("detect", str(detector), 0.73)
+    assert data.region_spec.same_as(RegionSpec("detect", str(detector), 0.73))
     again = open_regions(None, CPU, stored=data.region_spec)
     for size in ((200, 100), (9, 5), (1, 900)):
         assert again.regions(Image.new("RGB", size), None, WHOLE) == expected

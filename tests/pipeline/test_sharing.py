@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -14,7 +12,7 @@ import torch
 from gridlstm.captioning import Captioner, Data, UserError, evaluate, prepare_data
 from gridlstm.captioning import train as train_run
 from support.encoders import saved_detector, saved_encoder
-from support.mock_hub import COMMIT, mock_hub
+from support.mock_hub import Repository
 from support.training import shrunk
 
 pytestmark = pytest.mark.usefixtures("no_java")
@@ -41,6 +39,8 @@ def test_a_shared_run_captions_scores_and_starts_another(
     captioner.save_pretrained(shared, dataset="Drawn\n<b>scenes</b>", evaluations=[scored])
     assert names(shared) == FILES
     assert_without_paths(shared, tmp_path_factory)
+    listed = json.loads((shared / "trained_images.json").read_text())["images"]
+    assert {(path, len(digest), outline) for path, digest, outline in listed} == {("", 64, None)}
     again = Captioner.from_pretrained(str(shared), max_words=19)
     assert list(again.describe([SCENE])) == list(captioner.describe([SCENE]))
     assert evaluate(shared, data).scores == scored.scores
@@ -51,7 +51,9 @@ def test_a_shared_run_captions_scores_and_starts_another(
 
     card = huggingface_hub.ModelCard.load(shared / "README.md")
     assert (card.data.library_name, card.data.pipeline_tag) == ("gridlstm", "image-to-text")
+    assert card.data.license == "unknown"
     for fact in (
+        "- other networks' weights in this repository: none",
         r"- data set: Drawn \<b\>scenes\</b\>",
         "- training images: 40",
         "- backbone: pixels",
@@ -95,12 +97,14 @@ def test_networks_and_files_from_the_makers_disk_travel_without_their_paths(
     expected = list(captioner.describe([SCENE]))
     captioner.save_pretrained(tmp_path / "shared")
     assert_without_paths(tmp_path / "shared", tmp_path_factory)
+    included = "the backbone's and the detector's," if kind == "hf" else "the backbone's,"
+    assert f"in this repository: {included}" in (tmp_path / "shared" / "README.md").read_text()
     shutil.rmtree(own)
     moved = (tmp_path / "shared").rename(tmp_path / "moved")
     assert list(Captioner.from_pretrained(moved, regions=regions).describe([SCENE])) == expected
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_run_of_any_version_can_be_shared(version, tmp_path):
     captioner, data = (
         Captioner.load(FIXTURES / f"run-v{version}"),
@@ -120,45 +124,43 @@ def test_mistakes(run, data, tmp_path):
         Captioner.load([run, other]).save_pretrained(tmp_path / "shared")
     with pytest.raises(UserError, match="must hold the scores of"):
         captioner.save_pretrained(tmp_path / "shared", evaluations=[evaluate(other)])
+    with pytest.raises(UserError, match="one of the hub's identifiers"):
+        captioner.save_pretrained(tmp_path / "shared", license="mit\ngated: false")
     with pytest.raises(UserError, match="there is no such folder"):
         Captioner.from_pretrained(tmp_path / "shared")
 
 
-CLIENT = """
-import json, sys
-from gridlstm.captioning import Captioner, UserError
+def test_a_model_goes_to_the_hub_in_private_and_comes_back(run, hub):
+    captioner = Captioner.load(run)
+    with pytest.raises(UserError, match="cannot upload to lab/captioner: "):
+        captioner.push_to_hub("lab/captioner", token="wrong")
+    with pytest.raises(UserError, match="there is no folder lab/absent, and the hub"):
+        Captioner.from_pretrained("lab/absent")
+    url = captioner.push_to_hub("lab/captioner", token=hub.token, dataset="Scenes", license="mit")
+    model = hub.models["lab/captioner"]
+    assert (url, model.private) == (f"{hub.url}/lab/captioner/commit/{model.main}", True)
+    assert model.files.keys() == FILES
+    card = huggingface_hub.ModelCard(model.files["README.md"].decode())
+    assert (card.data.license, "data set: Scenes" in card.text) == ("mit", True)
 
-def error_of(call):
-    try:
-        call()
-    except UserError as error:
-        return str(error)
-
-run, scene, token = sys.argv[1:]
-captioner = Captioner.load(run)
-print(json.dumps([
-    error_of(lambda: captioner.push_to_hub("lab/captioner", token="wrong")),
-    error_of(lambda: Captioner.from_pretrained("lab/absent")),
-    captioner.push_to_hub("lab/captioner", token=token, dataset="Scenes"),
-    Captioner.from_pretrained("lab/captioner").caption(scene),
-]))
-"""
-
-
-def test_a_model_goes_to_the_hub_in_private_and_comes_back(run, tmp_path):
-    with mock_hub("lab/captioner", tmp_path) as hub:
-        hub.files["pytorch_model.bin"] = b"a pickle"
-        command = [sys.executable, "-c", CLIENT, run, SCENE, hub.token]
-        done = subprocess.run(command, env=hub.environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    refused, absent, url, captions = json.loads(done.stdout)
-    assert refused.startswith("cannot upload to lab/captioner: ")
-    assert absent.startswith("there is no folder lab/absent, and the hub")
-    assert (url, captions) == (
-        f"{hub.url}/lab/captioner/commit/{COMMIT}",
-        Captioner.load(run).caption(SCENE),
-    )
-    assert hub.created.get("private") or hub.created["visibility"] == "private"
-    assert hub.files.keys() == FILES | {"pytorch_model.bin"}
+    model.commit(model.files | {"pytorch_model.bin": b"a pickle"})
+    assert Captioner.from_pretrained("lab/captioner").caption(SCENE) == captioner.caption(SCENE)
     assert hub.downloaded == FILES - {"README.md"}
-    assert b"data set: Scenes" in hub.files["README.md"]
+
+
+def test_a_private_push_to_a_public_repository_is_refused(run, hub):
+    model = hub.models["lab/captioner"] = Repository(private=False)
+    with pytest.raises(UserError, match=r"is public.*private=False"):
+        Captioner.load(run).push_to_hub("lab/captioner", token=hub.token)
+    assert model.files == {}
+    Captioner.load(run).push_to_hub("lab/captioner", token=hub.token, private=False)
+    assert model.files.keys() == FILES
+
+
+def test_a_push_removes_the_files_of_an_earlier_one_and_no_others(run, hub):
+    model = hub.models["lab/captioner"] = Repository(private=True)
+    earlier = ("backbone.safetensors", "backbone/config.json", "detector/model.safetensors")
+    model.commit(dict.fromkeys((*earlier, "run.json", "LICENSE", "examples/dog.png"), b"old"))
+    Captioner.load(run).push_to_hub("lab/captioner", token=hub.token)
+    assert model.files.keys() == FILES | {"LICENSE", "examples/dog.png"}
+    assert model.files["run.json"] != b"old"

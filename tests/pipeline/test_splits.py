@@ -9,8 +9,9 @@ import pytest
 
 from gridlstm.captioning import Data, UserError
 from gridlstm.captioning.data.readers.listing import CaptionedImage
-from gridlstm.captioning.data.selection import Source, digest_of, select_images
+from gridlstm.captioning.data.selection import Source, select_images
 from gridlstm.captioning.data.splits import assign_splits, limit_images
+from gridlstm.captioning.data.twins import Content, sha256_of_image
 from support.sources import draw, picture, save, split_sizes, write_shard
 
 NAMES = [f"{at}.jpg" for at in range(12)]
@@ -22,7 +23,7 @@ def table(names, header="image,caption", row="{},A dog"):
 
 def assigned(digests, seed=0):
     images = [CaptionedImage(str(digest), ["a"]) for digest in digests]
-    return assign_splits(images, [image.file for image in images], seed)
+    return assign_splits(images, [Content(image.file) for image in images], seed)
 
 
 def test_random_splits_are_seeded_and_ignore_the_order():
@@ -213,7 +214,7 @@ def test_however_sources_are_spelled_and_combined_no_picture_leaks(tmp_path):
     (pool / "link").symlink_to(pool / "a")
     spellings = ["a/{}.jpg", "b/{}.jpg", "./a/{}.JPG", "a\\{}.jpg", "link/{}.jpg", "b/../a/{}.jpg"]
     spellings.append(f"{pool}/a/{{}}.jpg")
-    key_of = {digest_of(pool / f"a/{key}.jpg"): key for key in range(40)}
+    key_of = {sha256_of_image(pool / f"a/{key}.jpg"): key for key in range(40)}
     outcomes = collections.Counter()
     for seed in range(60):
         choose, sources, listed = random.Random(seed), [], collections.defaultdict(set)
@@ -237,7 +238,7 @@ def test_however_sources_are_spelled_and_combined_no_picture_leaks(tmp_path):
             continue
         found = collections.defaultdict(set)
         for image, source in zip(chosen.images, chosen.sources(), strict=True):
-            found[key_of[digest_of(source)]].add(image.split)
+            found[key_of[sha256_of_image(source)]].add(image.split)
         for key, splits in found.items():
             assert splits == listed[key] if listed[key] else len(splits) == 1
         outcomes["copies" if len(chosen.images) > len(found) else "no copies"] += 1

@@ -1,7 +1,11 @@
 """The rules by which captions become words."""
 
+import dataclasses
+from pathlib import Path
+
 import pytest
 
+from gridlstm.captioning import Run
 from gridlstm.captioning.data.vocabulary import (
     SCORING_RULES,
     Vocabulary,
@@ -63,3 +67,28 @@ def test_rare_words_are_unknown():
 def test_only_the_most_common_words_are_kept():
     rules = TextConfig(min_count=1, max_vocabulary=2)
     assert Vocabulary.build(["the dog, the Dog. The ant"], rules=rules).words[3:] == ["the", "dog"]
+
+
+JOINED = ["می\u200cدود", "ශ්\u200dරී", "അവന്\u200d"]  # Persian, Sinhala, Malayalam
+
+
+@pytest.mark.parametrize("preset", ["bigrid", "adaptive", "cnn-lstm"])
+def test_words_keep_the_joiners_that_they_are_spelled_with(preset):
+    rules = PRESETS[preset].text
+    assert tokenize("، ".join(JOINED), rules) == JOINED
+    assert tokenize("Auf\u200clage 👨\u200d👧 ❤️\u200d🔥 سگ،\u200c", rules) == tokenize(
+        "Auflage ❤️ سگ"
+    )
+
+
+def test_a_turkish_word_is_the_same_with_a_capital():
+    assert tokenize("İki I\u0307KI\u0307 i\u0307ki iki") == ["iki"] * 4
+    assert tokenize("İki", TextConfig(lower_case=False)) == ["İki"]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_vocabulary_cuts_words_as_it_did(version, tmp_path):
+    run = Run.open(Path(__file__).parents[1] / "fixtures" / f"run-v{version}")
+    dataclasses.replace(run, folder=tmp_path).save()
+    for rules in (run.vocabulary.rules, Run.open(tmp_path).vocabulary.rules):
+        assert tokenize(f"{JOINED[0]} İki", rules) == ["میدود", "i\u0307ki"]

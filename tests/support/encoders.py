@@ -1,4 +1,4 @@
-"""Tiny vision models of transformers: a detector, and encoders that give a 4x4 grid."""
+"""Tiny vision models: timm's, a detector, and encoders of transformers that give a 4x4 grid."""
 
 import torch
 
@@ -34,6 +34,17 @@ def saved_encoder(folder, family, like=None, **settings):
     model = transformers.AutoModel.from_config(config).eval()
     model.save_pretrained(folder)
     transformers.ViTImageProcessor(size={"height": SIDE, "width": SIDE}).save_pretrained(folder)
+    return model
+
+
+def saved_timm_model(folder, name="test_resnet", pickled=False):
+    """Saves one with random weights as timm does for the hub, and returns it."""
+    import timm
+
+    model = timm.create_model(name).eval()
+    for weight in model.parameters():  # some start at zero
+        weight.data += 0.01 * torch.randn_like(weight)
+    timm.models._hub.save_for_hf(model, folder, safe_serialization=not pickled)
     return model
 
 

@@ -7,9 +7,9 @@ import itertools
 import numpy as np
 import torch
 
-from gridlstm.captioning.backbone.features import BackboneSpec
 from gridlstm.captioning.backbone.network import PIXELS
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
+from gridlstm.captioning.backbone.spec import BackboneSpec
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.writer import DataWriter, Entry

@@ -31,10 +31,11 @@ def open_regions(
             "--regions detect"
         )
     kind = DETECT if choice in (None, DETECT) else FILE
+    model: str | RegionSpec | None = detector
     if stored and stored.kind == kind:
         threshold = stored.threshold if threshold is None else threshold
-        detector = detector or stored.name
+        model = model or stored
         size = size or stored.size
     if choice is None or kind == DETECT:
-        return Detector(detector or DEFAULT_DETECTOR, threshold, device, size)
+        return Detector(model or DEFAULT_DETECTOR, threshold, device, size)
     return RegionFile(Path(choice), threshold)

@@ -9,7 +9,8 @@ from PIL import Image
 from gridlstm.captioning.data.regions.region import DETECT, Region, RegionSource, RegionSpec
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import StrPath
-from gridlstm.captioning.pretrained import absolute, load_pretrained
+from gridlstm.captioning.pretrained.hugging_face import load_pretrained
+from gridlstm.captioning.pretrained.spec import find_model
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 # The paper keeps DenseCap's logits above 1.0, which is this probability.
@@ -22,8 +23,13 @@ _MIN_SIZE, _MAX_SIZE = 32, 4096
 
 class Detector(RegionSource):
     def __init__(
-        self, name: str, threshold: float | None, device: torch.device, size: int | None = None
+        self,
+        model: str | RegionSpec,
+        threshold: float | None,
+        device: torch.device,
+        size: int | None = None,
     ) -> None:
+        """`model` is a user's name for one, or the spec of the one to use again."""
         threshold = DEFAULT_PROBABILITY if threshold is None else threshold
         if not 0 <= threshold < 1:
             raise UserError(
@@ -31,13 +37,16 @@ class Detector(RegionSource):
             )
         if size is not None and not _MIN_SIZE <= size <= _MAX_SIZE:
             raise UserError(f"--detector-size must be from {_MIN_SIZE} to {_MAX_SIZE}; got {size}")
-        name = absolute(name)
-        self.spec, self._device = RegionSpec(DETECT, name, threshold, size), device
+        spec = RegionSpec(DETECT, model, threshold) if isinstance(model, str) else model
+        spec.check(files := find_model(spec.name, spec.revision))
         self._processor, self._model, missing = load_pretrained(
-            name, "AutoModelForObjectDetection", "detector"
+            files, "MODEL_FOR_OBJECT_DETECTION_MAPPING", "detector"
         )
         if missing:
-            raise UserError(f"{name} is no trained detector: it lacks {missing[0]}")
+            raise UserError(f"{files} is no trained detector: it lacks {missing[0]}")
+        digest = spec.sha256 or files.sha256(with_weights=True)
+        self.spec = RegionSpec(DETECT, str(files), threshold, size, files.revision, digest)
+        self._device = device
         self._model.eval().to(device)
         # `prepare` calls from its workers, and one call fills the cores.
         self._turn = threading.Lock()

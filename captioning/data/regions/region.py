@@ -3,13 +3,15 @@
 import abc
 import dataclasses
 from collections.abc import Iterable
-from typing import Final, Literal, NamedTuple
+from pathlib import Path
+from typing import ClassVar, Final, Literal, NamedTuple
 
 from PIL import Image
 
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.boxes import Box, box_within
 from gridlstm.captioning.files import StrPath
+from gridlstm.captioning.pretrained.spec import PretrainedSpec
 
 DETECT: Final = "detect"
 FILE: Final = "file"
@@ -30,15 +32,37 @@ class Region(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class RegionSpec:
+class RegionSpec(PretrainedSpec):
+    """Where regions came from. A file's `sha256` is of the regions that it lists."""
+
+    COPY: ClassVar[str] = "detector"
+
     kind: Literal["detect", "file"]
     name: str  # the detector, or the file
     threshold: float | None  # kept regions score above it; None where there are no scores
     size: int | None = None  # the shorter side of a detector's input, where it is not its own
+    revision: str | None = None
+    sha256: str | None = None
+    origin: str | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        return super().folder if self.kind == DETECT else None
+
+    def same_as(self, other: "RegionSpec") -> bool:
+        """Tells whether both give the same regions: by content, or by name if one is too old."""
+        by_content = self.sha256 and other.sha256
+        mine, theirs = (
+            (s.kind, s.threshold, s.size, s.sha256 if by_content else s.origin or s.name)
+            for s in (self, other)
+        )
+        return mine == theirs
 
     def __str__(self) -> str:
+        digest = f" ({self.sha256[:8]})" if self.sha256 and not self.revision else ""
         size = f" at {self.size} pixels" if self.size else ""
-        return self.name + size + ("" if self.threshold is None else f", above {self.threshold:g}")
+        threshold = "" if self.threshold is None else f", above {self.threshold:g}"
+        return self.label + digest + size + threshold
 
 
 def regions_within(regions: Iterable[Region], window: Box) -> list[Region]:

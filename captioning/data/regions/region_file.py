@@ -16,7 +16,8 @@ from gridlstm.captioning.data.readers.records import field, lookup, number
 from gridlstm.captioning.data.readers.text import parse_json_values, read_text
 from gridlstm.captioning.data.regions.region import FILE, Region, RegionSource, RegionSpec
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.files import StrPath, sha256_of
+from gridlstm.captioning.files import StrPath
+from gridlstm.captioning.identity import sha256_of_bytes, sha256_of_json
 from gridlstm.captioning.progress import logger
 
 DEFAULT_LOGIT = 1.0  # section 3.4 of the BiGrid paper
@@ -32,7 +33,6 @@ class RegionFile(RegionSource):
         if threshold is not None and not math.isfinite(threshold):
             raise UserError(f"--region-threshold must be a number; got {threshold}")
         values = parse_json_values(read_text(path), path)
-        self.sha256 = sha256_of(path)
         document = values[0] if len(values) == 1 else values
         self._longer_side = None
         if lookup(document, "results") is not None:
@@ -44,7 +44,6 @@ class RegionFile(RegionSource):
             listings = _read_densecap(document, path, threshold)
         else:
             threshold, listings = None, _read_visual_genome(document, path)
-        self.spec = RegionSpec(FILE, str(path.resolve()), threshold)
 
         # Arrays, since Visual Genome has five million regions.
         self._listed: dict[str, tuple[list[str], np.ndarray]] = {}
@@ -61,6 +60,15 @@ class RegionFile(RegionSource):
             self._listed[key] = texts, array
         if not self._listed:
             raise UserError(f"{path} lists no images")
+        self.spec = RegionSpec(FILE, str(path.resolve()), threshold, sha256=self._sha256())
+
+    def _sha256(self) -> str:
+        """Identifies the regions, so that a file which is only saved in another way is the same."""
+        images = {
+            name: [sha256_of_json(texts), sha256_of_bytes(numbers.tobytes())]
+            for name, (texts, numbers) in self._listed.items()
+        }
+        return sha256_of_json([self._longer_side, images])
 
     def _listed_as(self, file: StrPath | None) -> str | None:
         """The name under which this file lists an image."""

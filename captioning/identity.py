@@ -1,0 +1,50 @@
+"""Digests that identify inputs by their content. A name only says where to look for one.
+
+`prepare` stores them in DATA, a run copies them, and whatever reads an input again compares them.
+Stored folders hold these values, so none of the formulas may change.
+"""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+def sha256_of_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def sha256_of_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def sha256_of_json(value: object) -> str:
+    """The order of an object's keys does not count."""
+    return sha256_of_bytes(json.dumps(value, sort_keys=True).encode())
+
+
+def sha256_of_tensors(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for content in _contents(tensors):
+        digest.update(content)
+    return digest.hexdigest()
+
+
+def crc32_of_tensors(tensors: Mapping[str, Tensor]) -> str:
+    """A faster check, against damage alone."""
+    crc = 0
+    for content in _contents(tensors):
+        crc = zlib.crc32(content, crc)
+    return f"{crc:08x}"
+
+
+def _contents(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
+    return (tensors[key].flatten().view(torch.uint8).numpy().data for key in sorted(tensors))

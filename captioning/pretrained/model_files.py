@@ -1,0 +1,175 @@
+"""The files of a pretrained model, in a folder or at one commit on the Hugging Face hub."""
+
+import contextlib
+import functools
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import huggingface_hub
+import msgspec
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from torch import Tensor
+
+from gridlstm.captioning import files
+from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.identity import sha256_of_file, sha256_of_json
+from gridlstm.captioning.pretrained.configs import Fields, is_plain, read_config
+from gridlstm.captioning.pretrained.state_dicts import read_safetensors, read_state_dict
+
+CONFIG = "config.json"
+_PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
+_SAFETENSORS = "model.safetensors"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.pth", "model.pth")
+
+
+class _Index(msgspec.Struct):
+    weight_map: Annotated[dict[str, str], msgspec.Meta(min_length=1)]
+
+
+class ModelFiles:
+    """Finds a model's files as they are asked for. The first download settles the commit.
+
+    Attributes:
+        place: the folder, or the repository on the hub.
+        revision: on the hub, what to download: None for `main`, and a commit from then on.
+        accepts_pickles: whether weights without safetensors are read as `--weights` would be. That
+            is for a model that the user names, and never for one that a stored folder names.
+    """
+
+    def __init__(
+        self,
+        place: Path | str,
+        revision: str | None = None,
+        *,
+        weights_name: str | None = None,
+        has_config: bool = True,
+    ) -> None:
+        """A model in timm's registry has its configuration, and its `weights_name`, in timm."""
+        if isinstance(place, str):
+            place, _, named = place.partition("@")
+            revision = revision or named or None
+        elif not place.is_dir():
+            raise UserError(f"there is no folder {place}, which should hold a pretrained model")
+        self.place, self.revision, self.accepts_pickles = place, revision, False
+        self._weights_name, self._has_config = weights_name, has_config
+
+    def __str__(self) -> str:
+        return str(self.place)
+
+    @functools.cached_property
+    def configs(self) -> dict[str, Fields]:
+        """The fields that are data, by the name of their file."""
+        if not self._has_config:
+            return {}
+        paths = {CONFIG: self._file(CONFIG, required=True)}
+        if not paths[CONFIG]:
+            raise UserError(f"{self} has no {CONFIG}")
+        if self._file("adapter_config.json"):
+            raise UserError(f"{self} holds an adapter. Merge it into its model, and save that")
+        paths |= {name: self._file(name) for name in _PROCESSOR_CONFIGS}
+        return {name: read_config(path, str(self)) for name, path in paths.items() if path}
+
+    @contextlib.contextmanager
+    def config_folder(self) -> Iterator[str]:
+        """Yields a folder with `configs` alone, for a library to read."""
+        with tempfile.TemporaryDirectory() as folder:
+            for name, fields in self.configs.items():
+                Path(folder, name).write_text(json.dumps(fields), "utf-8")
+            yield folder
+
+    @functools.cached_property
+    def weights(self) -> list[Path]:
+        """The file of weights, or its shards."""
+        safe, pickled = self._weights_names()
+        for name in (*safe, *(pickled if self.accepts_pickles else ())):
+            if path := self._file(name, required=name == safe[0]):
+                return [path]
+            if index := self._file(f"{name}.index.json"):
+                return self._shards(index, Path(name).suffix)
+        raise UserError(
+            f"{self} has no {safe[0]}. Weights are loaded from safetensors only, since other "
+            "formats can run code. Convert them if you trust them"
+        )
+
+    @property
+    def is_pickled(self) -> bool:
+        return self.weights[0].suffix != ".safetensors"
+
+    def read_weights(self) -> dict[str, Tensor]:
+        read = read_state_dict if self.is_pickled else read_safetensors
+        return {key: tensor for path in self.weights for key, tensor in read(path).items()}
+
+    def is_downloaded(self) -> bool:
+        """Tells whether the hub's cache holds this model's safetensors, without asking the hub."""
+        for name in self._weights_names()[0]:
+            path = huggingface_hub.try_to_load_from_cache(str(self), name, revision=self.revision)
+            if isinstance(path, str) and is_plain(name):
+                self.revision, self.weights = Path(path).parent.name, [Path(path)]
+                return True
+        return False
+
+    def sha256(self, with_weights: bool) -> str:
+        """Identifies the configuration, and the weights too if they are the ones in use."""
+        configs = self.configs
+        weights = [sha256_of_file(path) for path in self.weights] if with_weights else []
+        return sha256_of_json([configs, weights])
+
+    def copy_to(self, folder: Path, with_weights: bool) -> None:
+        """Copies the model alone: no path of its maker's, and nothing that a trainer left there."""
+        configs, weights = self.configs, self.weights if with_weights else []
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        for name, fields in configs.items():
+            files.write_json(folder / name, fields)
+        for path in weights:
+            shutil.copyfile(path, folder / path.name)
+        if len(weights) > 1 and (index := self._file(f"{_SAFETENSORS}.index.json")):
+            files.write_json(folder / index.name, {"weight_map": _weight_map(index)})
+
+    def _weights_names(self) -> tuple[list[str], list[str]]:
+        """The names that the weights may have: as safetensors, and pickled."""
+        in_timm = self.configs.get(CONFIG, {}).get("pretrained_cfg")
+        named = in_timm.get("hf_hub_filename") if isinstance(in_timm, dict) else self._weights_name
+        if isinstance(self.place, str) and isinstance(named, str):  # by timm, as for OpenCLIP's
+            safe = f"{named.rpartition('.')[0]}.safetensors"
+            return [safe.replace("pytorch_", ""), safe], [named]
+        others = list(self.place.glob("*.safetensors")) if isinstance(self.place, Path) else []
+        return [_SAFETENSORS, *(path.name for path in others if len(others) == 1)], [*_PICKLES]
+
+    def _shards(self, index: Path, suffix: str) -> list[Path]:
+        shards = []
+        for name in sorted(set(_weight_map(index).values())):
+            is_fit = is_plain(name) and name.endswith(suffix)
+            if not (is_fit and (path := self._file(name, required=True))):
+                raise UserError(f"{self} lists {name!r} as weights, and has no such {suffix} file")
+            shards.append(path)
+        return shards
+
+    def _file(self, name: str, required: bool = False) -> Path | None:
+        """None if there is none. Offline, only a file that is `required` gives an error."""
+        if isinstance(self.place, Path):
+            return self.place / name if (self.place / name).is_file() else None
+        try:
+            cached = huggingface_hub.try_to_load_from_cache(
+                self.place, name, revision=self.revision
+            )
+            if self.revision and cached is huggingface_hub._CACHED_NO_EXIST:
+                return None
+            path = Path(huggingface_hub.hf_hub_download(self.place, name, revision=self.revision))
+        except Exception as error:  # the hub's client raises many kinds, with no common base
+            is_unknown = isinstance(error, LocalEntryNotFoundError)
+            if isinstance(error, EntryNotFoundError) and not (is_unknown and required):
+                return None
+            raise UserError(f"cannot download the {name} of {self}: {brief(error)}") from error
+        self.revision = path.parent.name
+        return path
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    """The shard that holds each tensor."""
+    with files.reporting_damage(index):
+        return files.parse_stored(index.read_bytes(), _Index).weight_map

@@ -1,0 +1,94 @@
+"""What DATA and runs record of a pretrained model, to get the very same one again."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.pretrained.model_files import ModelFiles
+
+HF, HF_HUB, LOCAL_DIR = "hf:", "hf-hub:", "local-dir:"  # of transformers; timm's two
+_SOURCE = re.compile(r"(hf|hf[-_]hub|local-dir):", re.IGNORECASE)
+_Spec = TypeVar("_Spec", bound="PretrainedSpec")
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """Returns a name's source, which is HF, HF_HUB, LOCAL_DIR or empty, and the rest."""
+    match = _SOURCE.match(name)
+    return (match[0].lower().replace("_", "-"), name[match.end() :]) if match else ("", name)
+
+
+def find_model(name: str, revision: str | None = None) -> ModelFiles:
+    """Finds the files that a name means. A folder comes before a model on the hub."""
+    source, place = split_name(name)
+    may_be_folder = source != HF_HUB and revision is None
+    if source == LOCAL_DIR or Path(place).is_absolute() or (may_be_folder and Path(place).is_dir()):
+        return ModelFiles(Path(place).resolve())
+    return ModelFiles(place, revision)
+
+
+class PretrainedSpec:
+    """The part that the specs of backbones and of regions share. Both are frozen dataclasses.
+
+    A model from the hub is fetched again at its commit. One from a folder is copied into DATA, and
+    from there into each run, since the folder may move or change.
+
+    Attributes:
+        name: where it is. That of a copy is stored relative to DATA or the run, as ./backbone.
+        revision: its commit on the hub.
+        sha256: of its content; None before format version 4.
+        origin: for a copy, the name that it was made from; None in a shared run.
+    """
+
+    COPY: ClassVar[str]  # the name of a copy's folder
+    name: str
+    revision: str | None
+    sha256: str | None
+    origin: str | None
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder that holds the model, if its name is that of one."""
+        source, place = split_name(self.name)
+        return Path(place) if source == LOCAL_DIR or Path(place).is_absolute() else None
+
+    @property
+    def is_copy(self) -> bool:
+        """Tells whether a spec, as it is stored, names a copy beside it."""
+        return split_name(self.name)[1] == f"./{self.COPY}"
+
+    @property
+    def uses_own_weights(self) -> bool:
+        """Tells whether the weights among the model's files are the ones in use."""
+        return True
+
+    @property
+    def label(self) -> str:
+        """Its name as the user would give it."""
+        return (self.origin or self.name) + (f"@{self.revision}" if self.revision else "")
+
+    def check(self, files: ModelFiles) -> None:
+        """Raises UserError unless the files hold the model that was recorded."""
+        if self.sha256 and self.sha256 != files.sha256(self.uses_own_weights):
+            raise UserError(
+                f"{files} does not hold the {self.COPY} that the data was prepared with: its "
+                "weights or configuration have changed"
+            )
+
+    def copied_into(self: _Spec, parent: Path) -> _Spec:
+        """Copies a model from its folder into DATA or a run, and returns the spec to store."""
+        if self.folder is None:
+            return self
+        if self.folder.resolve() != (parent / self.COPY).resolve():
+            self.check(files := ModelFiles(self.folder))
+            files.copy_to(parent / self.COPY, self.uses_own_weights)
+        name = f"{split_name(self.name)[0]}./{self.COPY}"
+        return dataclasses.replace(self, name=name, origin=self.origin or self.name)  # type: ignore[type-var]
+
+    def opened_in(self: _Spec, parent: Path) -> _Spec:
+        """Returns a stored spec with the whole path of its copy, if it has one."""
+        if not self.is_copy:
+            return self
+        source = split_name(self.name)[0]
+        return dataclasses.replace(self, name=f"{source}{parent.resolve() / self.COPY}")  # type: ignore[type-var]
