@@ -167,6 +167,13 @@ def test_a_format_that_is_not_decoded_is_named(cli, tmp_path, kind, name, conten
         load_image(find_images([source.parent if kind == "table" else source])[0])
 
 
+def test_caption_names_the_format_and_goes_on(cli, run, tmp_path):
+    save(tmp_path, {"a.cr3": "-", "b.png": picture("b")})
+    result = cli("caption", run, tmp_path)
+    assert (result.status, result.out.count("b.png")) == (2, 1)
+    assert "a.cr3: its format is camera RAW" in result.err
+
+
 def test_a_jpeg_stands_for_its_raw_or_heic_twin(tmp_path):
     draw(tmp_path, ["a.jpg"])
     save(tmp_path, {"a.cr3": "-", "a.heic": HEIC, "a.txt": "A dog"})

@@ -23,6 +23,7 @@ TABLES = [
     'My title\nimage,caption,split\na.jpg,"A, ""b""\nc",train\nb.jpg,A cat, asleep,val\n',
     "image_name| comment_number| comment\na.jpg| 0| A dog\na.jpg| 1| Two\nb.jpg| 4   A cat\n",
     "file_name;image_id;raw\na.jpg;7;['A dog', \"A pup's\"]\nb.jpg;8;[]\n",
+    "image;chat\n['a.jpg'];[{'role': 'assistant', 'content': 'A dog'}]\n#N/A;#REF!\n",
 ]
 DOCUMENTS = [
     {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "caption": "A"}]},
@@ -37,6 +38,14 @@ DOCUMENTS = [
     {"image": {"0": "a.jpg", "1": "b.jpg"}, "caption": {"0": "A dog", "1": "A cat"}},
     {"columns": ["image", "caption"], "data": [["a.jpg", "A dog"]]},
     {"train": [{"image": "a.jpg", "text": "A dog"}], "test": {"b.jpg": {"caption": "A cat"}}},
+    [{"image": ["a.jpg"], "conversations": [{"from": "gpt", "value": "A dog"}], "by": {"a": "b"}}],
+    {
+        "messages": [
+            {"role": "user", "content": [{"type": "image", "image": "a.jpg"}]},
+            {"role": "assistant", "content": [{"type": "text", "text": "A dog"}]},
+        ]
+    },
+    [{"data": {"image": "a.jpg"}, "annotations": [{"result": [{"value": {"text": ["A dog"]}}]}]}],
 ]
 REGIONS = [
     {

@@ -25,7 +25,7 @@ def turns_of(value: Any) -> list[Turn]:
     """Gives the turns of a chat, and none for any other value."""
     if isinstance(value := unpacked(value), dict):
         value = _as_list(value)
-    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
+    if not isinstance(value, list) or not value or not _roles_and_contents(value[0]):
         return []
     said = [pair for item in value for pair in _roles_and_contents(item)]
     if not any(role in _ROLES for role, _ in said):

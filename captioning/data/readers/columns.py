@@ -201,7 +201,7 @@ class Columns:
         prose = self._prose(free)
         # Single words pass for captions only where the source has nothing else to offer.
         likely = self._of_kind(free, "text") or free if prose or free == texts else []
-        likely = sorted({*likely, *prose, *(self._prose(unread) if prose else unread)})
+        likely = sorted({*likely, *self._prose(texts), *(self._prose(unread) if prose else unread)})
         if not any(at in free and self._may_be_captions(at) for at in likely):
             raise UserError(
                 f"{self._path} has no column of captions among "

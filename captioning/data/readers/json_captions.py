@@ -24,6 +24,7 @@ def read_json_captions(values: list[Any], path: object, listing: Listing) -> Non
     images, annotations = lookup(document, "images"), lookup(document, "annotations")
     some = images[:SAMPLE] if isinstance(images, list) else []
     plain = not any(isinstance(i, str) or lookup(i, "caption", "captions", "text") for i in some)
+    plain = plain and not any(map(_chat_in, some))
     by_id = isinstance(annotations, list) and not any(map(_names_image, annotations[:1]))
     if lookup(document, "opt") is not None and lookup(document, "results") is not None:
         raise UserError(f"{path} holds DenseCap's regions, not captions. Give it to --regions")
@@ -32,8 +33,6 @@ def read_json_captions(values: list[Any], path: object, listing: Listing) -> Non
         chosen = bool(listing.options.caption_columns or listing.options.file_column)
         _read_plain(label_studio.as_records(records, path, whole=chosen), path, listing)
         listing.description = listing.description.replace("JSON records", "Label Studio's JSON")
-    elif _chat_in(document) and not any(map(is_image_name, document)):
-        _read_plain(records, path, listing)
     elif any(lookup(image, "sentences") is not None for image in some):
         _read_karpathy(images, path, listing)
     elif (isinstance(images, list) and plain) or by_id:
@@ -114,9 +113,8 @@ def _read_plain(document: Any, path: object, listing: Listing, split: str | None
     check_size(str(path), len(keys), MAX_COLUMNS, "columns")
     plain = ({plain_name(key): value for key, value in record.items()} for record in records)
     rows = ((f"{path}: record {at}", [*map(own.get, keys)]) for at, own in enumerate(plain, 1))
-    listing.description = (
-        f"JSON records; {add_records([*keys.values()], rows, path, listing, split)}"
-    )
+    columns = add_records([*keys.values()], rows, path, listing, split)
+    listing.description = f"JSON records; {columns}"
 
 
 def _chat_in(record: Any) -> Any:
@@ -132,6 +130,8 @@ def _nested_parts(document: dict[str, Any]) -> dict[str, Any]:
     """Records under keys, as in {"data": [...]} or {"train": [...], "test": [...]}."""
 
     def is_part(key: str, value: Any) -> bool:
+        if chats.turns_of(value):
+            return False
         first = value[0] if isinstance(value, list) and value else None
         if not isinstance(first, dict):
             return isinstance(value, dict) and any(map(is_image_name, value))
@@ -161,6 +161,7 @@ def _as_records(document: Any) -> list[Any]:
             for row, value in column.items():
                 records[row][key] = value
         return list(records.values())
-    if all(isinstance(c, list) for c in columns) and len(set(map(len, columns))) == 1:
+    are_lists = all(isinstance(column, list) for column in columns) and not _chat_in(document)
+    if are_lists and len(set(map(len, columns))) == 1:
         return [dict(zip(document, row, strict=True)) for row in zip(*columns, strict=True)]
     return [document]

@@ -48,7 +48,7 @@ def _typed(task: Any, where: str) -> dict[str, list[str]]:
             continue
         for result in _as_list(lookup(annotation, "result")):
             value = lookup(result, "value")
-            if lookup(result, "type") == "textarea" and lookup(value, "x", "points") is None:
+            if lookup(value, "text") and lookup(value, "x", "points", "start") is None:
                 name = str(lookup(result, "from_name"))
                 typed.setdefault(name, []).extend(texts_of(lookup(value, "text"), where))
     return typed

@@ -20,6 +20,7 @@ DOWNLOAD_FIRST = (
     "Download the images first: img2dataset does that, and its output can be read. If you have "
     "them, give their folder to --images, and any column of their names or ids to --file-column"
 )
+_INVISIBLE = re.compile(r"\0|\x1b\[[\d;]*m")
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "development"), "val"),
@@ -88,11 +89,11 @@ class Listing:
             file = str(key)
         name = unicodedata.normalize("NFC", file)
         image = self._images.setdefault(name, CaptionedImage(file, [], id=key))
-        for text in filter(str.strip, captions):
+        for text in filter(str.strip, (checked_caption(text, where) for text in captions)):
             if is_error_value(text):
                 self.note("captions are left out as a spreadsheet's errors", where)
             else:
-                image.captions.append(checked_caption(text, where))
+                image.captions.append(text)
         if self.options.splits and split is not None and str(split).strip():
             set_split(image, str(split), where)
 
@@ -130,8 +131,8 @@ def checked_caption(caption: str, where: str) -> str:
 
 
 def plain_text(text: str) -> str:
-    """Without the differences that cannot be seen: separate accents, and no-break spaces."""
-    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+    """Removes what cannot be seen: separate accents, no-break spaces, NULs and colour codes."""
+    return unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).replace("\xa0", " ")
 
 
 def is_prose(text: str) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from gridlstm.captioning.data.names import NUMBERING, is_address, is_image_name
+from gridlstm.captioning.data.names import NUMBERING, is_address, is_image_name, whole_id
 from gridlstm.captioning.data.readers.columns import FILE_NAMES, SAMPLE, Columns, is_header
 from gridlstm.captioning.data.readers.listing import Listing, is_prose
 from gridlstm.captioning.data.readers.nesting import parse_literal
@@ -60,6 +60,8 @@ def add_rows(
                 f"{where}: expected {wanted} in column {columns.file + 1}; got {file[:60]!r}. "
                 "Correct the line or, if it is a header, give a name in it to --caption-column"
             )
+        if columns.kinds[columns.file] == "number":  # a data frame writes the id 7 as 7.0
+            files = [str(whole_id(name)) for name in files]
         captions = columns.texts(values, where) or _misplaced_caption(cells, columns)
         columns.add(where, [_CAPTION_NUMBER.sub("", f) for f in files], captions, cells, split)
     return str(columns)

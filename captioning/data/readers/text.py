@@ -14,8 +14,9 @@ from gridlstm.captioning.data.readers.streams import opened
 from gridlstm.captioning.errors import UserError
 
 MAX_JSON_DEPTH = 100
-_LEAST_CONTEXT = 200  # bytes
+_CONTEXT = 100  # bytes of other files, for each one whose code page is to be told
 
+_WIDE = re.compile(rb"\A(?:\xff\xfe|\xfe\xff)|\0")  # UTF-16 and UTF-32
 _FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
 _COMMENTS: Any = re.compile(r"(?:[ \t]*(?:(?://|#).*)?\n)*")
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]"])')
@@ -38,20 +39,18 @@ def _detect(raw: bytes) -> str | None:
 
 def shared_code_page(files: Mapping[str, bytes]) -> dict[str, str | None]:
     """Gives one code page to the files that are not Unicode. A line alone is too short to tell."""
-    narrow = {name: raw for name, raw in files.items() if b"\0" not in raw}
-    narrow = {
-        name: raw for name, raw in narrow.items() if raw[:2] not in (b"\xff\xfe", b"\xfe\xff")
-    }
+    narrow = {name: raw for name, raw in files.items() if not _WIDE.search(raw)}
     coded = {
         name: raw for name, raw in narrow.items() if raw.decode(errors="ignore").encode() != raw
     }
-    if not coded:
+    if not (texts := dict.fromkeys(coded.values())):
         return {}
-    text = b"\n".join(dict.fromkeys(coded.values()))
-    # The other files show the language, but too much of them would outvote the accents.
+    # The other files show the language. Each text gets a share, as all would outvote its accents.
     others = b"\n".join(dict.fromkeys(raw for name, raw in narrow.items() if name not in coded))
-    context = others.translate(None, bytes(range(128, 256)))[: max(2 * len(text), _LEAST_CONTEXT)]
-    return dict.fromkeys(coded, _detect(text + b"\n" + context))
+    others = others.translate(None, bytes(range(128, 256)))
+    share = _CONTEXT if len(texts) > 1 else 2 * _CONTEXT
+    parts = (raw + b"\n" + others[at * share : (at + 1) * share] for at, raw in enumerate(texts))
+    return dict.fromkeys(coded, _detect(b"\n".join(parts)))
 
 
 def decode(
