@@ -29,6 +29,7 @@ TARGETS = [
     (_STEP, "cpu", "reference", 2.6, 0.75),
     *((step, _HALVES, "reference", 4, None) for step in (_FULL_STEP, _STEP)),
     ("`bigrid`, a step on one batch", "cpu", "literal", 12, None),
+    ("`adaptive`, 272 captions on 16 images", "uneven", "even", 0.8, None),
     ("`bigrid`, beam search", "cpu", "reference", 2, None),
     ("`GridLSTM2d` 8, 14×14, 96, 32, with backward", "cpu", "LSTM2d", 1.2, None),
     ("`GridLSTM2d` 8, 28×28, 192, 48, with backward", "cpu", "LSTM2d", 1.2, None),
@@ -130,6 +131,17 @@ def baseline_lines(row):
     yield {"work": row["row"]} | {name: f"{median(o) / median(own):.1f}x" for name, o in others}
 
 
+def uneven_lines(row):
+    even, uneven = row["contenders"]["even"], row["contenders"]["uneven"]
+    yield {
+        "work": row["row"],
+        "even, ms": timed(even),
+        "uneven, ms": timed(uneven),
+        "even, MB": megabytes(even),
+        "uneven, MB": megabytes(uneven),
+    }
+
+
 def large_grid_lines(row):
     plain, recompute = row["contenders"]["plain"], row["contenders"]["recompute"]
     yield {
@@ -148,6 +160,7 @@ TABLES = {
     "lstm": ("ops", lstm_lines),
     "baselines": ("baselines", baseline_lines),
     "captioners": ("captioners", captioner_lines),
+    "uneven batches": ("uneven batches", uneven_lines),
     "sizes": ("sizes", size_lines),
     "launches": ("launches", launch_lines),
     "large grids": ("large grids", large_grid_lines),

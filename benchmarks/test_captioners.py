@@ -9,8 +9,8 @@ from literal import Bigrid
 from measure import DEVICE, FUSED, GRAPH, HAS_GRAPHS, PRECISIONS, checked, named
 
 import gridlstm
-from gridlstm.models import beam_search
-from support.steps import FEATURES, FULL_MODEL, IMAGES, Steps
+from gridlstm.models import PackedCaptions, beam_search
+from support.steps import FEATURES, FULL_MODEL, IMAGES, Steps, random_words
 
 BACKENDS = (*FUSED, "reference")
 
@@ -27,6 +27,18 @@ def test_training_step(race, preset):
     }
     flops = dict.fromkeys(contenders, statistics.median(map(steps.flops, steps.batches[1:])))
     race("captioners", f"`{preset}`, training step", contenders, flops, rounds, images=IMAGES)
+
+
+@pytest.mark.parametrize("preset", ["bigrid", "adaptive"])
+def test_an_uneven_batch(race, preset):
+    """The same captions: 17 on each image, or 197 on one and 5 on each other."""
+    steps, contenders = Steps(preset, DEVICE, images=16), {}
+    texts = [random_words(length) for length in torch.randint(5, 19, (272,)).tolist()]
+    for name, sizes in {"even": [17] * 16, "uneven": [197] + [5] * 15}.items():
+        rest = iter(texts)
+        steps.batches = [PackedCaptions.pack([[next(rest) for _ in range(n)] for n in sizes])]
+        contenders[name] = steps.eager(BACKENDS[0])
+    race("uneven batches", f"`{preset}`, 272 captions on 16 images", contenders, rounds=5)
 
 
 def test_the_literal_recipe(race):

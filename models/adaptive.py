@@ -14,7 +14,7 @@ from gridlstm.models.base import CaptioningModel, WordAxis
 from gridlstm.models.config import AdaptiveConfig
 from gridlstm.models.layers import Dropout, parent_rows, pool, region_mask, standardize
 from gridlstm.models.regions import RegionTexts
-from gridlstm.models.tokens import PackedCaptions
+from gridlstm.models.tokens import PackedCaptions, for_groups
 
 
 class AdaptiveState(NamedTuple):
@@ -104,11 +104,15 @@ class AdaptiveCaptioner(CaptioningModel):
         self, features: Tensor, captions: PackedCaptions, regions: RegionTexts | None = None
     ) -> Tensor:
         values, whole = self.encode(features)
-        padded = captions.padded(len(features))
+        mask, keys = region_mask(features), None
+        groups, captions = captions.grouped()
+        if groups is not None:
+            keys = self.cell.project(values, mask=mask)  # once for an image, and not for each group
+            values, keys, whole = (for_groups(x, groups) for x in (values, keys, whole))
+            mask = None if mask is None else for_groups(mask, groups)
+        padded = captions.padded(len(values))
         x = self._inputs(padded.inputs, whole)
-        mixed, _, _ = self.cell.sequence(
-            x, values, mask=region_mask(features), lengths=padded.lengths
-        )
+        mixed, _, _ = self.cell.sequence(x, values, keys=keys, mask=mask, lengths=padded.lengths)
         return self._logits(mixed.flatten(0, 2).index_select(0, padded.places))
 
     def start(self, features: Tensor, regions: RegionTexts | None = None) -> AdaptiveState:

@@ -1,9 +1,10 @@
 """The reserved words, and captions laid out for training."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +13,34 @@ START, END, UNKNOWN = 0, 1, 2
 RESERVED_WORDS = ("<start>", "<end>", "<unknown>")
 IGNORED = -100  # the target that F.cross_entropy passes over
 _LENGTH_STEP = 4
+_TOLERATED_COST = 1.25  # times that of the best groups: below it, every image stays whole
 
 
 def moved(device: torch.device | str, *tensors: Tensor) -> list[Tensor]:
     """The host need not wait for a copy, unless the copy is its own to read."""
     non_blocking = torch.device(device).type == "cuda"
     return [tensor.to(device, non_blocking=non_blocking) for tensor in tensors]
+
+
+def _group_size(sizes: Sequence[int]) -> int:
+    """Chooses the most captions of a group, for images that have `sizes` captions.
+
+    A group costs its slots, and at most one more for its copy of the image.
+    """
+    images, most = collections.Counter(sizes), max(sizes)
+
+    def cost(K: int) -> int:
+        return (K + 1) * sum(count * -(-size // K) for size, count in images.items())
+
+    best = min(range(most, 0, -1), key=cost)
+    return best if cost(most) > _TOLERATED_COST * cost(best) else most
+
+
+def for_groups(by_image: Tensor, groups: Tensor) -> Tensor:
+    """Copies each image's row for each of the groups that `PackedCaptions.grouped` gave."""
+    # Summed in half precision, the gradients of an image's many copies would be rounded away.
+    wide = by_image.float() if by_image.dtype in (torch.float16, torch.bfloat16) else by_image
+    return wide.index_select(0, groups).to(by_image.dtype)
 
 
 class Owners(NamedTuple):
@@ -59,6 +82,9 @@ class PackedCaptions:
     counts: tuple[int, ...]
     order: tuple[int, ...]  # where each caption stood in the lists that `pack` was given
     most_per_image: int  # captions
+    ranks: Tensor  # (captions,): how many of its image's captions come before each
+    group_size: int  # the most captions of a group, in `grouped`
+    groups: Tensor | None  # the image of each group, ascending; None if no image is divided
 
     @classmethod
     def pack(
@@ -74,13 +100,26 @@ class PackedCaptions:
             [row[t : t + 2] for row in rows if len(row) > t + 1] for t in range(len(rows[0]) - 1)
         ]
         inputs, targets = torch.tensor([pair for step in steps for pair in step], device=device).t()
-        images = torch.tensor([flat[at][0] for at in order], device=device)
-        most = max(map(len, captions))
-        return cls(images, inputs, targets, tuple(map(len, steps)), tuple(order), most)
+        counters, sizes = [itertools.count() for _ in captions], list(map(len, captions))
+        owners = [flat[at][0] for at in order]
+        most, K = max(sizes), _group_size(sizes)
+        groups = [image for image, size in enumerate(sizes) for _ in range(0, size, K)]
+        return cls(
+            torch.tensor(owners, device=device),
+            inputs,
+            targets,
+            counts=tuple(map(len, steps)),
+            order=tuple(order),
+            most_per_image=most,
+            ranks=torch.tensor([next(counters[image]) for image in owners], device=device),
+            group_size=K,
+            groups=torch.tensor(groups, device=device) if most > K else None,
+        )
 
     def to(self, device: torch.device | str) -> "PackedCaptions":
-        images, inputs, targets = moved(device, self.images, self.inputs, self.targets)
-        return dataclasses.replace(self, images=images, inputs=inputs, targets=targets)
+        tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+        there: dict[str, Any] = dict(zip(tensors, moved(device, *tensors.values()), strict=True))
+        return dataclasses.replace(self, **there)
 
     def bucketed(self) -> "PackedCaptions":
         """Padded, so that few `counts` cover a data set. The padding's targets are IGNORED.
@@ -104,9 +143,33 @@ class PackedCaptions:
         )
         return dataclasses.replace(self, inputs=inputs, targets=targets, counts=tuple(counts))
 
+    def grouped(self) -> tuple[Tensor | None, "PackedCaptions"]:
+        """Divides the images that have far more captions than others into groups.
+
+        `padded` gives every image as many slots as the fullest has captions. Call this first, and
+        treat each group as an image, so that few slots stay empty.
+
+        Returns:
+            The image of each group, or None if no image is divided; and these captions, in the
+            same order, with their groups as `images`.
+
+        Example:
+            >>> from gridlstm.models import PackedCaptions
+            >>> groups, captions = PackedCaptions.pack([[[5]] * 2, [[6]] * 8, [[7]] * 2]).grouped()
+            >>> groups.tolist(), captions.padded(len(groups)).lengths.shape
+            ([0, 1, 1, 1, 1, 2], torch.Size([6, 2]))
+        """
+        if self.groups is None:
+            return None, self
+        K, first_groups = self.group_size, torch.searchsorted(self.groups, self.images)
+        own_groups, ranks = first_groups + self.ranks // K, self.ranks % K
+        return self.groups, dataclasses.replace(
+            self, images=own_groups, most_per_image=K, ranks=ranks, groups=None
+        )
+
     def owners(self) -> Owners:
-        K, earlier = self.most_per_image, (self.images[:, None] == self.images).tril_(-1).sum(1)
-        return Owners(self.images, K, self.images * K + earlier)
+        K = self.most_per_image
+        return Owners(self.images, K, self.images * K + self.ranks)
 
     def padded(self, images: int) -> PaddedCaptions:
         """The inputs by image, for a batch of so many. Nothing is copied from the host."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gridlstm._model_ops import is_linear, is_plain, word_by_word, word_loop
 from gridlstm.models.attention import Memory, SpatialAttention
-from gridlstm.models.tokens import PackedCaptions
+from gridlstm.models.tokens import PackedCaptions, for_groups
 
 
 class WordLoop(NamedTuple):
@@ -47,5 +47,8 @@ class WordLoop(NamedTuple):
                 fused, images, W, V.weight, V.bias, U.weight, *rows, backend=attention.backend
             )
 
+        groups, captions = captions.grouped()
+        if groups is not None:
+            memory = Memory(*(for_groups(tensor, groups) for tensor in memory))
         owners = captions.owners()
         return word_by_word(lambda h: attention(memory, h, owners.first(len(h)))[0], V, U, *rows)

@@ -66,10 +66,17 @@ class Cider:
         similarity = np.zeros((split, len(references)))
         for order, (keys, rows) in enumerate(_ngrams(words, lengths)):
             distinct, columns = np.unique(keys, return_inverse=True)
-            vectors = np.zeros((len(sentences), len(distinct)))
-            np.add.at(vectors, (rows, columns), self._weights(order, distinct)[columns])
-            norms = np.sqrt(np.square(vectors).sum(1))
+            cells, times = np.unique(columns * len(sentences) + rows, return_counts=True)
+            columns, rows = np.divmod(cells, len(sentences))
+            values = times * self._weights(order, distinct)[columns]
+            norms = np.sqrt(np.bincount(rows, np.square(values), len(sentences)))
             norms[norms == 0] = 1
+            # Only a candidate's n-grams can match. With a column for every other, the cost would
+            # be quadratic in the references.
+            said = np.zeros(len(distinct), bool)
+            said[columns[rows < split]] = True
+            kept, vectors = said[columns], np.zeros((len(sentences), said.sum()))
+            vectors[rows[kept], said.cumsum()[columns[kept]] - 1] = values[kept]
             clipped = np.minimum(vectors[:split, None], vectors[split:])
             similarity += (clipped * vectors[split:]).sum(2) / (norms[:split, None] * norms[split:])
         bigrams = (lengths - 1).clip(0)  # what pycocoevalcap takes as the length

@@ -51,7 +51,8 @@ class Inputs(NamedTuple):
     def bucket(self) -> Hashable:
         """All that the host reads of them, and that a graph therefore fixes."""
         layouts = tuple((tensor.shape, tensor.dtype) for tensor in self.tensors())
-        return layouts, self.captions.counts, self.captions.most_per_image
+        captions = self.captions
+        return layouts, captions.counts, captions.most_per_image, captions.group_size
 
     def copied(self, device: torch.device) -> "Inputs":
         def copy(part: Tensor | PackedCaptions | RegionTexts | None) -> object:
