@@ -67,7 +67,9 @@ _BIGRID_FULL = replace(
 
 def _table_1(model: ModelConfig) -> Recipe:
     """The BiGrid paper's recipe, which the defaults follow but for stopping and speed."""
-    return Recipe(model, _TEXT, TrainingConfig(patience=5, precision="auto", cuda_graphs=True))
+    # At its rate, learning takes thousands of updates on data of any size: see docs/training.md.
+    training = TrainingConfig(min_updates=5000, patience=5, precision="auto", cuda_graphs=True)
+    return Recipe(model, _TEXT, training)
 
 
 def _adaptive(*, sentinel: bool) -> Recipe:

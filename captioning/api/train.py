@@ -13,7 +13,7 @@ from gridlstm.captioning.devices import name_device
 from gridlstm.captioning.files import StrPath
 from gridlstm.captioning.progress import showing_progress
 from gridlstm.captioning.runs.settings import flatten, read_config
-from gridlstm.captioning.training.history import Epoch, best_epoch
+from gridlstm.captioning.training.history import Epoch
 from gridlstm.captioning.training.start import new_run, resumed_run
 from gridlstm.captioning.training.trainer import Trainer
 from gridlstm.models import CaptioningModel
@@ -26,7 +26,8 @@ class Training:
     Attributes:
         folder: the run's.
         history: all of its epochs, with those before it was resumed.
-        best: the epoch whose weights are kept.
+        best: the epoch whose weights are kept. It is epoch 0, which `history` does not list, if
+            no epoch improved on the weights from `init`.
     """
 
     folder: Path
@@ -43,9 +44,11 @@ class Training:
             return f"{self.folder}: kept the weights {within}, which have no score"
         scored = "" if best.cider is None else f", with validation CIDEr {best.cider:.3f}"
         minutes = sum(epoch.seconds for epoch in self.history) / 60
-        return (
-            f"{self.folder}: kept epoch {best.epoch} of {count}{scored}; took {minutes:.1f} minutes"
-        )
+        if best.epoch:
+            kept = f"epoch {best.epoch} of {count}{scored}"
+        else:
+            kept = f"the starting weights{scored}, since no epoch of {count} did better"
+        return f"{self.folder}: kept {kept}; took {minutes:.1f} minutes"
 
 
 def train(
@@ -75,7 +78,8 @@ def train(
         config: a TOML or JSON file of settings.
         settings: values by name, bare or in their sections. They override `config`.
         resume: go on from the last checkpoint in `out`.
-        init: another run, whose weights and settings to start from.
+        init: another run, whose model and weights to start from. Its `training` settings are
+            not taken.
         backend: "auto", or one that `gridlstm doctor` lists.
         device: by default the GPU, if there is one.
         progress: show messages and bars on stderr.
@@ -102,5 +106,6 @@ def train(
         make_run = resumed_run if resume else new_run
         run = make_run(Path(out), prepared, model, *layers, init=Path(init) if init else None)
         with distributed.process_group(name_device(device, backend)) as own_device:
-            history = Trainer(run, prepared, own_device, backend).train()
-    return Training(run.folder, history, best_epoch(history))
+            trainer = Trainer(run, prepared, own_device, backend)
+            history = trainer.train()
+    return Training(run.folder, history, trainer.best)

@@ -34,7 +34,7 @@ def train(
     ] = None,
     device: Device = None,
     init: Annotated[
-        Path | None, Option(metavar="RUN", help="Start from another run's weights and settings.")
+        Path | None, Option(metavar="RUN", help="Start from another run's model and weights.")
     ] = None,
 ) -> None:
     """Train a captioner, and keep the weights with the best validation CIDEr."""

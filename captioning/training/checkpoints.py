@@ -13,7 +13,8 @@ from gridlstm.captioning.files import reporting_damage
 from gridlstm.captioning.runs import weights
 from gridlstm.captioning.runs.run import BEST, LAST, Run
 from gridlstm.captioning.training.divergence import DivergenceError
-from gridlstm.captioning.training.history import Epoch, Position
+from gridlstm.captioning.training.folder_lock import saved_epoch
+from gridlstm.captioning.training.history import Epoch, Position, with_start
 from gridlstm.captioning.training.learner import Learner
 from gridlstm.captioning.training.tracker import Tracker
 
@@ -23,6 +24,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     history: list[Epoch]
     position: Position
+    start: Epoch | None
     scaler: dict[str, Any]
 
     def load_into(self, learner: Learner, run: Run) -> None:
@@ -40,7 +42,7 @@ def read_last(run: Run) -> Checkpoint | None:
         return None
     if not path.exists():
         # A crash can come between the first epoch's two files. Running it again loses nothing.
-        if (run.folder / BEST).exists() and len(weights.read_tensors(run, BEST)[1]) > 1:
+        if (run.folder / BEST).exists() and saved_epoch(run, BEST) != 1:
             raise UserError(
                 f"{run.folder} has no {LAST}, which --resume needs. A new run can start from its "
                 f"best weights, with --init {run.folder}"
@@ -48,10 +50,13 @@ def read_last(run: Run) -> Checkpoint | None:
         return None
     (tensors, history), progress = weights.read_tensors(run, LAST), weights.read_progress(run, LAST)
     with reporting_damage(path):
+        epochs = msgspec.convert(history, list[Epoch])
+        start = epochs.pop(0) if epochs and epochs[0].epoch == 0 else None
         return Checkpoint(
             tensors,
-            msgspec.convert(history, list[Epoch]),
+            epochs,
             msgspec.convert(progress.get("position", {}), Position),
+            start,
             msgspec.convert(progress.get("scaler", {}), dict[str, Any]),
         )
 
@@ -76,7 +81,7 @@ def check_finite(run: Run, learner: Learner, epoch: int) -> None:
 
 def save(run: Run, learner: Learner, tracker: Tracker, fingerprint: int, best: bool) -> None:
     """Writes the last checkpoint, and if `best` that one too."""
-    epochs = [dataclasses.asdict(epoch) for epoch in tracker.history]
+    epochs = [dataclasses.asdict(epoch) for epoch in with_start(tracker.history, tracker.start)]
     progress = {
         "position": dataclasses.asdict(tracker.position),
         "scaler": learner.scaler.state_dict(),
@@ -85,8 +90,11 @@ def save(run: Run, learner: Learner, tracker: Tracker, fingerprint: int, best: b
 
     def write() -> None:
         # The best goes first: if the last is lost, the epoch ends again and writes both.
-        if best:
+        if best and tracker.history:
             weights.write_tensors(run, BEST, learner.weights(), epochs)
         weights.write_tensors(run, LAST, learner.state(), epochs, progress)
+        # The starting weights go second: alone, they would look like a finished run that kept them.
+        if best and not tracker.history:
+            weights.write_tensors(run, BEST, learner.weights(), epochs)
 
     distributed.on_rank_zero(write)

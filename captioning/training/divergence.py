@@ -22,7 +22,8 @@ class DivergenceError(UserError):
         advice = (
             f"Start it again, without --resume, with {lower}"
             if epoch == 1
-            else f"Its best epoch is kept: give --init {run.folder} and another --out, with {lower}"
+            else f"Its best weights are kept: give --init {run.folder} and another --out, with the "
+            f"training settings that you gave it but {lower}"
         )
         super().__init__(f"training diverged in epoch {epoch}: {cause}. {advice}")
 

@@ -6,29 +6,41 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+import msgspec
 
 from gridlstm.captioning import distributed
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.files import check_unused
+from gridlstm.captioning.files import check_unused, reporting_damage
 from gridlstm.captioning.runs.run import BEST, CURVES, LAST, MANIFEST, TRAINED, Run
 from gridlstm.captioning.runs.weights import OWN_BACKBONE, read_history, read_progress
 from gridlstm.captioning.training.curves import has_an_epoch
+from gridlstm.captioning.training.history import Epoch
 
 _LOCK = "train.lock"
 
 
+def saved_epoch(run: Run, name: str) -> int:
+    """Reads how many epochs had been finished when a checkpoint was written."""
+    history = read_history(run, name)
+    with reporting_damage(run.folder / name):
+        return sum(epoch.epoch > 0 for epoch in msgspec.convert(history, list[Epoch]))
+
+
 def is_false_start(folder: Path) -> bool:
     """Whether a trainer left the folder before it saved a step, or failed in its first epoch."""
-    if (folder / BEST).exists() or has_an_epoch(folder / CURVES):
+    has_best, has_last = (folder / BEST).exists(), (folder / LAST).exists()
+    if (has_best and not has_last) or has_an_epoch(folder / CURVES):
         return False
     if not (folder / MANIFEST).exists():
-        return (folder / _LOCK).exists() and not (folder / LAST).exists()
+        return (folder / _LOCK).exists() and not has_last
     try:
         run = Run.open(folder)
-        if not (folder / LAST).exists():
+        if not has_last:
             return True
+        if has_best and saved_epoch(run, BEST):
+            return False
         steps = read_progress(run, LAST).get("position", {}).get("steps")
-        return not read_history(run, LAST) and (run.failed or steps == 0)
+        return not saved_epoch(run, LAST) and (run.failed or steps == 0)
     except UserError:  # what cannot be read may be anything
         return False
 
@@ -45,7 +57,7 @@ def check_new(folder: Path) -> None:
 def clear_false_start(folder: Path) -> None:
     """In an order that leaves a false start at every moment."""
     check_new(folder)
-    for name in (LAST, MANIFEST, TRAINED, OWN_BACKBONE):
+    for name in (BEST, LAST, MANIFEST, TRAINED, OWN_BACKBONE):
         (folder / name).unlink(missing_ok=True)
     shutil.rmtree(folder / CURVES, ignore_errors=True)
 

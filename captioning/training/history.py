@@ -5,10 +5,14 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Epoch:
-    """One finished epoch: its number, mean `loss`, validation `cider` or None, and `seconds`."""
+    """One finished epoch: its number, mean `loss`, validation `cider` or None, and `seconds`.
+
+    Epoch 0 stands for the weights that a run took from `init`. It has no loss, and
+    `Training.history` does not list it.
+    """
 
     epoch: int  # from 1
-    loss: float  # the mean over the training steps
+    loss: float | None  # the mean over the training steps
     cider: float | None  # on the validation split, if there is one
     seconds: float
     waiting_seconds: float = 0.0  # those of them spent waiting for a batch
@@ -33,12 +37,25 @@ class Position:
     waiting_seconds: float = 0.0
 
 
-def best_epoch(history: list[Epoch]) -> Epoch:
-    """The one with the highest CIDEr; among equals, the latest. Lost ones come last."""
-    return max(history, key=lambda epoch: (not epoch.lost, epoch.cider or 0.0, epoch.epoch))
+def with_start(history: list[Epoch], start: Epoch | None) -> list[Epoch]:
+    """Lists all weights that compete to be kept, as a checkpoint does."""
+    return [start, *history] if start else history
 
 
-def stale_epochs(history: list[Epoch]) -> int:
-    """How many have been scored since CIDEr first reached its highest."""
-    scores = [epoch.cider for epoch in history if epoch.cider is not None]
+def best_epoch(history: list[Epoch], start: Epoch | None = None) -> Epoch:
+    """Picks the epoch with the highest CIDEr; among equals, the latest. Lost ones come last.
+
+    The starting weights win a tie, unless it is at zero: they may know none of the new words.
+    """
+
+    def rank(epoch: Epoch) -> tuple[bool, float, bool, int]:
+        cider = epoch.cider or 0.0
+        return not epoch.lost, cider, epoch is start and cider > 0, epoch.epoch
+
+    return max(with_start(history, start), key=rank)
+
+
+def stale_epochs(history: list[Epoch], start: Epoch | None = None) -> int:
+    """Counts the epochs that have been scored since CIDEr first reached its highest."""
+    scores = [epoch.cider for epoch in with_start(history, start) if epoch.cider is not None]
     return len(scores) - 1 - scores.index(max(scores)) if scores else 0

@@ -14,6 +14,7 @@ class Phases:
     history: list[Epoch]  # the trainer's own, which grows
     tunable: bool  # whether the backbone has weights
     least_epochs: int = 0  # before so many, a flat CIDEr only means that there are no sentences yet
+    start: Epoch | None = None  # the score of the weights from `init`, which the epochs must beat
 
     @property
     def finetunes(self) -> bool:
@@ -49,4 +50,4 @@ class Phases:
             return False
         following = len(self.history) + 1
         in_phase = following - max(epoch for epoch in self._starts() if epoch <= following)
-        return 0 < self.config.patience <= min(stale_epochs(self.history), in_phase)
+        return 0 < self.config.patience <= min(stale_epochs(self.history, self.start), in_phase)

@@ -40,11 +40,12 @@ def announce(run: Run, data: Data, model: CaptioningModel, device: torch.device)
 
 
 def warn_if_short(run: Run, steps_per_epoch: int) -> None:
-    updates = run.recipe.training.epochs * steps_per_epoch
-    if updates < _MIN_UPDATES and not run.init:
+    config = run.recipe.training
+    updates, needed = config.epochs * steps_per_epoch, max(config.min_updates, _MIN_UPDATES)
+    if updates < needed and not run.init:
         logger.warning(
             f"This run ends after update {updates}, which is early for a new model. For whole "
-            f"sentences, try --epochs {math.ceil(_MIN_UPDATES / steps_per_epoch)} or more, "
+            f"sentences, try --epochs {math.ceil(needed / steps_per_epoch)} or more, "
             "or start from a trained run with --init"
         )
 

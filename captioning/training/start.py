@@ -1,7 +1,6 @@
 """Makes the Run that a trainer starts or continues, and refuses what cannot be trained."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 
 from gridlstm.captioning.data.dataset import Data
@@ -9,15 +8,14 @@ from gridlstm.captioning.data.vocabulary import Vocabulary
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.runs.own_models import ModelClass, default_config
 from gridlstm.captioning.runs.run import BEST, Run
-from gridlstm.captioning.runs.settings import Overrides, find_preset, flatten, override
+from gridlstm.captioning.runs.settings import Overrides, flatten, override
 from gridlstm.captioning.runs.trained_images import trained_images, trained_with
-from gridlstm.captioning.training import validation_split
+from gridlstm.captioning.training import recipes, validation_split
 from gridlstm.captioning.training.folder_lock import check_new, is_false_start
 from gridlstm.models import PRESETS, Recipe
 
 Model = str | ModelClass | None  # a preset, a user's own class, or the default
 
-DEFAULT_PRESET = "bigrid"
 # They decide when a run does something or with how much memory, and not what it has done.
 _FREE_ON_RESUME = (
     "epochs",
@@ -67,50 +65,26 @@ def _name_and_class(model: Model) -> tuple[str | None, ModelClass | None]:
     return model.__name__, model
 
 
-def _own_recipe(model_class: ModelClass) -> Recipe:
-    """That of the first preset with the same kind of settings, or else the default preset's."""
-    config = default_config(model_class)
-    alike = (recipe for recipe in PRESETS.values() if type(recipe.model) is type(config))
-    recipe = next(alike, dataclasses.replace(PRESETS[DEFAULT_PRESET], model=config))
-    return override(recipe, {"cuda_graphs": False})  # a capture asks much of a model's code
-
-
-def _for_data(recipe: Recipe, data: Data, settings: Sequence[Overrides]) -> Recipe:
-    """With the settings, and with the defaults that follow from the data."""
-    has_epochs = any(key.rpartition(".")[2] == "epochs" for layer in settings for key in layer)
-    defaults = {"min_updates": 0} if has_epochs else {}
-    defaults |= {"finetune_from_epoch": 0} if data.backbone is None else {}
-    recipe, images = override(recipe, defaults, *settings), len(data.split("train"))
-    if has_epochs or not images:
-        return recipe
-    training = recipe.training
-    return override(recipe, {"epochs": max(training.epochs, training.least_epochs(images))})
-
-
 def new_run(
     folder: Path, data: Data, model: Model, *settings: Overrides, init: Path | None = None
 ) -> Run:
     """A run that is not yet on disk.
 
-    It will start from the weights of the run `init`, and has that run's settings too unless it has
-    another preset.
+    It will start from the weights of the run `init`, and takes the settings that go with those.
     """
     preset, model_class = _name_and_class(model)
     source = Run.open(init, model_class) if init else None
     if source:
         source.check_class()
-    if source and preset in (None, source.preset):
-        preset, recipe = source.preset, source.recipe
-    elif model_class:
-        preset, recipe = model_class.__name__, _own_recipe(model_class)
-    else:
-        preset = DEFAULT_PRESET if preset is None else preset
-        recipe = find_preset(preset)
-    recipe = _for_data(recipe, data, settings)
-    if source:
+        if source.folder.resolve() == folder.resolve():
+            raise UserError(f"--init and --out are both {folder}. Choose another --out")
+        preset = source.preset if preset is None else preset
+        recipe = recipes.after(source, preset, model_class)
         source.check_features(data)
-        if type(source.recipe.model) is not type(recipe.model):
-            raise UserError(f"{init} is {source.preset}, another kind of model than {preset}")
+    else:
+        preset = recipes.DEFAULT_PRESET if preset is None else preset
+        recipe = recipes.defaults(preset, model_class)
+    recipe = recipes.for_data(recipe, data, settings)
     _check_trainable(data, preset, recipe)
     captions = (caption for row in data.split("train") for caption in data.images[row].captions)
     vocabulary = Vocabulary.build(captions, rules=recipe.text)

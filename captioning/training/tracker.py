@@ -12,14 +12,21 @@ from gridlstm.captioning.training.curves import EPOCH_LOSS, Curves, Point
 from gridlstm.captioning.training.divergence import LossWatch
 from gridlstm.captioning.training.history import Epoch, Position
 
+_EPOCH_CIDER = "epoch/CIDEr"
 _FLUSH_STEPS = 20  # reading a loss makes the host wait for the device
 
 
 class Tracker:
     def __init__(
-        self, run: Run, steps_per_epoch: int, history: list[Epoch], position: Position
+        self,
+        run: Run,
+        steps_per_epoch: int,
+        history: list[Epoch],
+        position: Position,
+        start: Epoch | None,
     ) -> None:
         self.history, self.position = history, position
+        self.start = start  # epoch 0, if the weights from `init` have been scored
         self.status = ""  # for a progress bar
         self._run, self._steps_per_epoch = run, steps_per_epoch
         self._curves = Curves(run.folder / CURVES)
@@ -67,13 +74,17 @@ class Tracker:
         done.seconds += time.perf_counter() - self._clock
         self.start_clock()
 
+    def add_start(self, cider: float) -> None:
+        self.start = Epoch(0, None, cider, 0.0)
+        self._write_curves([(0, {_EPOCH_CIDER: cider})])
+
     def end_epoch(self, cider: float | None) -> Epoch:
         self.flush()
         done, number = self.position, self.epoch
         self_critical = self._run.recipe.training.is_self_critical(number)
         loss, reward = done.loss / done.steps, done.reward / done.steps if self_critical else None
         epoch = Epoch(number, loss, cider, done.seconds, done.waiting_seconds, reward)
-        values = {EPOCH_LOSS: loss, "epoch/CIDEr": cider, "time/epoch": done.seconds}
+        values = {EPOCH_LOSS: loss, _EPOCH_CIDER: cider, "time/epoch": done.seconds}
         self._write_curves([(self.step, {tag: x for tag, x in values.items() if x is not None})])
         self.history.append(epoch)
         self.position, self.status = Position(), ""

@@ -65,13 +65,23 @@ class Trainer:
         if last:
             last.load_into(self.learner, run)
         self.history, position = (last.history, last.position) if last else ([], Position())
-        self._tracker = Tracker(run, self.steps_per_epoch, self.history, position)
-        least_epochs = self.config.least_epochs(len(self.batches.rows))
-        self._phases = Phases(self.config, self.history, self.learner.is_tunable, least_epochs)
+        start = last.start if last else None
+        self._tracker = Tracker(run, self.steps_per_epoch, self.history, position, start)
+
+    @property
+    def best(self) -> Epoch:
+        """The epoch whose weights are kept. It is epoch 0 if those are the ones from `init`."""
+        return best_epoch(self.history, self._tracker.start)
+
+    @property
+    def _phases(self) -> Phases:
+        least_epochs, start = self.config.least_epochs(len(self.batches.rows)), self._tracker.start
+        return Phases(self.config, self.history, self.learner.is_tunable, least_epochs, start)
 
     def train(self) -> list[Epoch]:
         """Ctrl-C saves and then raises KeyboardInterrupt; SIGTERM saves and raises SystemExit."""
-        if self.history and not distributed.on_rank_zero(
+        has_saved_best = self.history or self._tracker.start
+        if has_saved_best and not distributed.on_rank_zero(
             lambda: checkpoints.is_best_whole(self.run)
         ):
             with self._lock.acquired():
@@ -106,7 +116,7 @@ class Trainer:
         if cider is None:
             self._save_if_due()
         epoch = self._tracker.end_epoch(cider)
-        self._save(best=best_epoch(self.history) is epoch)
+        self._save(best=self.best is epoch)
         logger.info(f"Epoch {number}/{self.config.epochs}: {epoch}")
 
     def _why_finished(self) -> str | None:
@@ -133,7 +143,9 @@ class Trainer:
 
     def _restore_best(self) -> None:
         """From the last checkpoint. No epoch whose weights are gone can be the best again."""
-        at_an_epochs_end = not self._tracker.position.steps
+        at_an_epochs_end, start = not self._tracker.position.steps, self._tracker.start
+        if start and self._tracker.step:
+            self._tracker.start = dataclasses.replace(start, lost=True)
         lost = slice(len(self.history) - at_an_epochs_end)
         logger.warning(f"{self.run.folder / BEST} is damaged or missing: restoring it from {LAST}")
         self.history[lost] = [dataclasses.replace(epoch, lost=True) for epoch in self.history[lost]]
@@ -155,9 +167,18 @@ class Trainer:
             distributed.on_rank_zero(self._fit_detector)
         if not self._is_new:
             logger.info(f"Resuming in {self._place()}")
-        elif fits or self.run.init:  # so that resuming needs neither again
-            self._save()
+        elif fits or self.run.init:
+            if self.run.init:
+                self._score_start()
+            self._save(best=self._tracker.start is not None)  # so that resuming needs neither again
         self._is_prepared = True
+
+    def _score_start(self) -> None:
+        """Scores the weights from `init`, so that only an epoch that beats them replaces them."""
+        self.learner.begin_epoch(1)  # gives every process the detector that the first has fitted
+        if (cider := self._validate()) is not None:
+            self._tracker.add_start(cider)
+            logger.info(f"The starting weights have validation CIDEr {cider:.3f}")
 
     def _save_run(self) -> None:
         if self.run.is_new:

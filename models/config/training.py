@@ -17,7 +17,7 @@ class TrainingConfig:
     """
 
     epochs: int = 20
-    min_updates: int = 0  # a new run that is not told its epochs gets enough for so many updates
+    min_updates: int = 0  # no plateau comes sooner, and epochs that are not given are raised to it
     seed: int = 0
     batch_images: int = 10  # of one update, over all processes; each with all of its captions
     optimizer: str = "rmsprop"

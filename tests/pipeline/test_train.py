@@ -66,9 +66,8 @@ def test_small_data_gets_the_epochs_that_its_least_updates_take(cli, train, tmp_
     assert "has finished 6" in cli(*start, "--out", tmp_path / "raised", "--resume").err
     assert "of 2" in cli(*start, "--set=training.epochs=2", "--out", tmp_path / "told").out
     assert "of 4" in cli(*start, "--set=min_updates=3", "--out", tmp_path / "enough").out
-    # Told its epochs, a run ignores the min_updates that it inherits, for plateaus too.
-    told = ("--init", tmp_path / "raised", "--epochs=5", "--out", tmp_path / "next")
-    assert "of 2" in cli("train", *train[1:3], *told).out
+    told = (*start, "--set=patience=1", "--epochs=9", "--out", tmp_path / "guarded")
+    assert "of 6" in cli(*told).out
 
 
 def test_tensorboard_has_each_step_once_after_a_crash(tmp_path):

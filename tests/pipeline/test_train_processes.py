@@ -17,6 +17,7 @@ from support.finetuning import finetuning_command
 from support.torchrun_worker import CASES, EXACT
 from support.training import (
     assert_same_run,
+    command,
     generated_data,
     gradients,
     history,
@@ -77,6 +78,30 @@ def test_two_processes_do_what_one_does(tmp_path):
     for report in reports:  # a thread that outlives the group can abort the process as it exits
         assert report["threads in the group"] or sys.platform != "linux"
         assert report["threads after it"] == []
+
+
+SCORES_BY_DETECTOR = """
+from gridlstm.captioning import distributed
+from gridlstm.captioning.cli import main
+from gridlstm.captioning.training.trainer import Trainer
+
+def difference(trainer):
+    first, second = distributed.all_gather(trainer.model.detector.weight)
+    return float((first - second).abs().sum())
+
+Trainer._validate = difference
+main()
+"""
+
+
+@pytest.mark.full
+def test_every_process_scores_the_start_with_the_fitted_detector(small, tmp_path):
+    source, run, script = (tmp_path / name for name in ("source", "run", "script.py"))
+    tiny_trainer(source, small, "concepts-lstm", epochs=1, detector_words=4).train()
+    script.write_text(SCORES_BY_DETECTOR)
+    start = command(small, "concepts-lstm", epochs=1, detector_words=99)
+    assert "Word detector: " in torchrun(script, *start, "--init", source, "--out", run).stderr
+    assert [(epoch["epoch"], epoch["cider"]) for epoch in history(run)] == [(0, 0), (1, 0)]
 
 
 @pytest.mark.full
