@@ -9,6 +9,7 @@ from PIL import Image
 from gridlstm.captioning.boxes import Box
 from gridlstm.captioning.data.images import stored_size, upright_box
 from gridlstm.captioning.data.names import whole_id
+from gridlstm.captioning.data.readers.listing import plain_text
 from gridlstm.captioning.data.readers.records import field, lookup, number
 from gridlstm.captioning.data.readers.text import parse_json, read_text
 from gridlstm.captioning.errors import UserError
@@ -41,7 +42,7 @@ def read_instances(path: Path) -> list[BoxedImage]:
         return ((record, f"{path}: {name}[{at}]") for at, record in enumerate(listed))
 
     categories = {
-        _id(record, "id", where): field(record, "name", (str,), where).strip()
+        _id(record, "id", where): plain_text(field(record, "name", (str,), where)).strip()
         for record, where in records("categories")
     }
     images: dict[object, BoxedImage] = {}

@@ -22,8 +22,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
 
 def checked_tensors(file: Any) -> dict[str, Tensor]:
     """Reads an open safetensors file, and holds it to the checksum that our own files have."""
-    # Copies, since Windows cannot replace a file while a tensor maps it.
-    tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     if (crc32 := (file.metadata() or {}).get("crc32")) and crc32 != crc32_of_tensors(tensors):
         raise ValueError("its tensors do not have the checksum that they were saved with")
     return tensors

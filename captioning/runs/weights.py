@@ -83,7 +83,9 @@ def write_tensors(
 def read_tensors(run: Run, name: str) -> tuple[dict[str, Tensor], Any]:
     """The tensors of a file, and the history of the training that led to them."""
     with _opened(run, name) as file:
-        return checked_tensors(file), files.parse_stored((file.metadata() or {})["history"], list)
+        # Copies, since Windows cannot replace a file while a tensor maps it.
+        tensors = {key: tensor.clone() for key, tensor in checked_tensors(file).items()}
+        return tensors, files.parse_stored((file.metadata() or {})["history"], list)
 
 
 def read_history(run: Run, name: str) -> list[Any]:

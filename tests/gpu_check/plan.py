@@ -12,7 +12,7 @@ TESTS = ROOT / "tests"
 SITE = ROOT / "build" / "gpu-check-site"  # the environment itself may be read-only
 BUILD = runpy.run_path(str(ROOT / "csrc" / "build.py"))
 KERNEL_NAMES = {"cuda": "gridlstm", "triton": "wd_kernel"}  # the namespace; *_fwd and *_bwd
-TRAINER_PACKAGES = ("msgspec", "chardet")  # a plain PyTorch image lacks them
+TRAINER_PACKAGES = ("msgspec", "chardet", "imagehash")  # a plain PyTorch image lacks them
 _TWO_THREADS = {"OMP_NUM_THREADS": "2"}  # for each of pytest's workers
 
 

@@ -67,7 +67,7 @@ def main(arguments, started):
         report.update({c.name: Result(NOT_RUN, "The check ended before it.") for c in chosen})
         commands = chosen
         if "train" in options.parts and (missing := plan.missing_for_training()):
-            lacking = Result(NOT_RUN, f"It needs {' and '.join(missing)}. See docs/gpu.md.")
+            lacking = Result(NOT_RUN, f"It needs {', '.join(missing)}. See docs/gpu.md.")
             report.update({c.name: lacking for c in chosen if c.part == "train"})
             commands = [command for command in chosen if command.part != "train"]
         run_all(commands, deadline, report, {work: "<work>", options.data: "<data>"})

@@ -53,7 +53,7 @@ def test_the_default_parts_need_none_of_them(check):
     for text in (
         "REHEARSAL",
         torch.__version__,
-        "It needs msgspec and chardet",
+        "It needs msgspec, chardet, imagehash",
         "The profile of one step on cpu (tape)",
         "gridlstm::word_loop_bwd",
     ):

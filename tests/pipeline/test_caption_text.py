@@ -41,10 +41,12 @@ PLAIN = ["A dog runs on the grass", "Two men ride red bikes", "A child eats an a
     ("encoding", "texts"),
     [
         ("cp1252", ["a naïve dog"]),
+        ("cp1252", [f"a naïve dog at the café {at}" for at in range(4)]),
+        ("cp1257", ["Suns skrien pa zaļo zāli", "Divi bērni spēlējas pludmalē"]),
         ("cp1252", ["A naïve painting of a dog", "A café at night"]),
         ("cp1251", ["собака бежит по траве", "мужчина читает книгу"]),
     ],
-    ids=["one", "two", "cyrillic"],
+    ids=["one", "each", "latvian", "two", "cyrillic"],
 )
 def test_one_line_sidecars_share_a_code_page(tmp_path, kind, others, encoding, texts):
     saved = [(f"{PLAIN[at % 3]} at {at}", "ascii") for at in range(others)]

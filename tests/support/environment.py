@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import json
-import venv
+import sys
 from pathlib import Path
 
 from support.checkout import output_of
@@ -11,8 +11,8 @@ from support.checkout import output_of
 class Environment:
     """A new one. With `borrow`, it sees this environment's packages, all but gridlstm."""
 
-    def __init__(self, folder, borrow=True):
-        venv.create(folder / "venv", with_pip=True)
+    def __init__(self, folder, borrow=True, python=sys.executable):
+        output_of(folder, python, "-m", "venv", "venv")
         self.folder, self.programs = folder, folder / "venv" / "bin"
         if borrow:
             own = self.run("python", "-c", "import site; print(site.getsitepackages()[0])")

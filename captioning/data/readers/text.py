@@ -14,7 +14,9 @@ from gridlstm.captioning.data.readers.streams import opened
 from gridlstm.captioning.errors import UserError
 
 MAX_JSON_DEPTH = 100
-_CONTEXT = 100  # bytes of other files, for each one whose code page is to be told
+# English with a few accents fits no code page well, and "naïve" then passes for Latvian "naļve" by
+# a hair. Four lines of Czech, Polish, Turkish or Lithuanian give their own a greater lead.
+_HEAD_START: dict[str | None, float] = {"Windows-1252": 0.05}
 
 _WIDE = re.compile(rb"\A(?:\xff\xfe|\xfe\xff)|\0")  # UTF-16 and UTF-32
 _FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
@@ -31,26 +33,25 @@ def read_text(path: Path) -> str:
 
 
 def _detect(raw: bytes) -> str | None:
-    era = chardet.EncodingEra.MODERN_WEB
-    return chardet.detect(
-        raw.rstrip(b"\x1a"), encoding_era=era, max_bytes=len(raw) + 1, prefer_superset=True
-    ).get("encoding")
+    guesses = chardet.detect_all(
+        raw.rstrip(b"\x1a"),
+        ignore_threshold=True,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=len(raw) + 1,
+        prefer_superset=True,
+    )
+    best = max(guesses, key=lambda g: g["confidence"] + _HEAD_START.get(g["encoding"], 0))
+    return best["encoding"]
 
 
 def shared_code_page(files: Mapping[str, bytes]) -> dict[str, str | None]:
     """Gives one code page to the files that are not Unicode. A line alone is too short to tell."""
-    narrow = {name: raw for name, raw in files.items() if not _WIDE.search(raw)}
     coded = {
-        name: raw for name, raw in narrow.items() if raw.decode(errors="ignore").encode() != raw
+        name: raw
+        for name, raw in files.items()
+        if not _WIDE.search(raw) and raw.decode(errors="ignore").encode() != raw
     }
-    if not (texts := dict.fromkeys(coded.values())):
-        return {}
-    # The other files show the language. Each text gets a share, as all would outvote its accents.
-    others = b"\n".join(dict.fromkeys(raw for name, raw in narrow.items() if name not in coded))
-    others = others.translate(None, bytes(range(128, 256)))
-    share = _CONTEXT if len(texts) > 1 else 2 * _CONTEXT
-    parts = (raw + b"\n" + others[at * share : (at + 1) * share] for at, raw in enumerate(texts))
-    return dict.fromkeys(coded, _detect(b"\n".join(parts)))
+    return dict.fromkeys(coded, _detect(b"\n".join(dict.fromkeys(coded.values())))) if coded else {}
 
 
 def decode(
