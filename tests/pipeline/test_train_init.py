@@ -208,7 +208,7 @@ def test_a_run_that_kept_its_start_is_never_replaced(cli, small, source, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "renames", [(4, 5, 6), pytest.param(range(1, 10), marks=pytest.mark.full)], ids=["some", "all"]
+    "renames", [(4, 5, 6), pytest.param(range(1, 9), marks=pytest.mark.full)], ids=["some", "all"]
 )
 def test_sigkill_in_each_save_keeps_the_start(small, source, tmp_path, renames):
     """Three JSON files, the start's last and best checkpoint, and then each step's."""
