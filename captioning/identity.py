@@ -38,6 +38,12 @@ def sha256_of_tensors(tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
+def sha256_of_model(configs: object, weights: Mapping[str, Tensor]) -> str:
+    """`weights` are as a file names them. Loading may rename them, and add random ones."""
+    tensors = {key: value for key, value in weights.items() if isinstance(value, Tensor)}
+    return sha256_of_json([configs, sorted(tensors), sha256_of_tensors(tensors)])
+
+
 def crc32_of_tensors(tensors: Mapping[str, Tensor]) -> str:
     """A faster check, against damage alone."""
     crc = 0
@@ -47,4 +53,5 @@ def crc32_of_tensors(tensors: Mapping[str, Tensor]) -> str:
 
 
 def _contents(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
-    return (tensors[key].flatten().view(torch.uint8).numpy().data for key in sorted(tensors))
+    for key in sorted(tensors):
+        yield tensors[key].detach().contiguous().flatten().view(torch.uint8).numpy().data

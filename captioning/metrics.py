@@ -24,6 +24,8 @@ __all__ = ["score"]
 References = Sequence[Sequence[str]]
 
 _OTHER_SCRIPTS = re.compile("[\u0370-\u1cff\u1f00-\u1fff\u2c80-\ua6ff\ua800-\ud7ff\ufb1d-\ufeff]")
+# A bar for a danda, and an apostrophe inside a word of Cyrillic, Armenian or Hebrew.
+_TYPED_FOR_OTHER_MARKS = re.compile(r"\||(?<=[\u0400-\u05ff])['\u2019](?=[\u0400-\u05ff])")
 _OTHER_LATIN_MARKS = dict.fromkeys(map(ord, "¿¡\u201a\u201e"))  # with German's low quotation marks
 _ENGLISH_MARKS = "\u2013\u2014\u2026\u2018\u2019“”«»•"  # which it handles itself
 
@@ -43,8 +45,10 @@ def _without_foreign_marks(caption: str) -> str:
 
     pycocoevalcap drops English punctuation alone, and would count a danda as a word.
     """
+    caption = unicodedata.normalize("NFC", caption)
     if not any(letter.isalpha() for letter in _OTHER_SCRIPTS.findall(caption)):
         return caption.translate(_OTHER_LATIN_MARKS)
+    caption = _TYPED_FOR_OTHER_MARKS.sub("", caption)
     return "".join(
         c
         for c in caption

@@ -81,6 +81,8 @@ class GRUCaptioner(CaptioningModel):
         self, features: Tensor, captions: PackedCaptions, regions: RegionTexts | None = None
     ) -> Tensor:
         """The logits of `captions.targets`, by the same steps as in decoding."""
+        groups, captions = captions.grouped()  # so that one crowded image does not pad all others
+        features = features if groups is None else features[groups]
         padded, state = captions.padded(len(features)), self.start(features)
         state = state._replace(h=state.h.repeat(1, padded.inputs.shape[1], 1))
         steps = []

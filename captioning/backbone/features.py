@@ -16,9 +16,10 @@ from gridlstm.captioning.backbone.preprocessing import MAX_SIDE
 from gridlstm.captioning.backbone.spec import PAPER_BACKBONES, BackboneSpec
 from gridlstm.captioning.backbone.timm_network import TimmNetwork, registry_files, with_tag
 from gridlstm.captioning.errors import UserError, brief
-from gridlstm.captioning.identity import sha256_of_file, sha256_of_tensors
+from gridlstm.captioning.identity import sha256_of_file, sha256_of_model, sha256_of_tensors
 from gridlstm.captioning.pretrained.model_files import ModelFiles
 from gridlstm.captioning.pretrained.spec import HF, find_model, split_name
+from gridlstm.captioning.pretrained.state_dicts import read_state_dict
 
 DEFAULT_BACKBONE = "resnet50.a1_in1k"
 
@@ -144,16 +145,16 @@ def _identified(
 ) -> BackboneSpec:
     """Adds what tells this model from any other that its name may come to mean."""
     if weights:
-        spec = dataclasses.replace(spec, weights_sha256=sha256_of_file(weights))
-    elif files is None and spec.name != PIXELS:
-        files = registry_files(spec.name)
-        files = files if files and files.is_downloaded() else None
-    elif files and (files.is_pickled or (spec.folder and spec.name.startswith(HF))):
-        spec = dataclasses.replace(spec, weights_sha256=sha256_of_tensors(network.state_dict()))
+        digest = sha256_of_model(files.configs if files else {}, read_state_dict(weights))
+        spec = dataclasses.replace(spec, weights_sha256=sha256_of_file(weights), sha256=digest)
+        return dataclasses.replace(spec, revision=files.revision if files else None)
     if files is None:
-        return spec
-    digest = files.sha256(spec.uses_own_weights)
-    return dataclasses.replace(spec, revision=files.revision, sha256=digest)
+        files = None if spec.name == PIXELS else registry_files(spec.name)
+        if not (files and files.is_downloaded()):
+            return spec
+    if files.is_pickled or (spec.folder and spec.name.startswith(HF)):
+        spec = dataclasses.replace(spec, weights_sha256=sha256_of_tensors(network.state_dict()))
+    return dataclasses.replace(spec, revision=files.revision, sha256=files.sha256())
 
 
 def _network(
@@ -175,7 +176,7 @@ def _restore(spec: BackboneSpec, state: Mapping[str, Tensor] | None) -> GridNetw
     if state is None and spec.weights_sha256:
         raise UserError(f"the backbone {spec.label} had weights from a file, and they are missing")
     name, files = _find(spec.name, spec.revision)
-    if files and (state is None or spec.weights_sha256):  # a fine-tuned one needs no download
+    if files and state is None:
         spec.check(files)
     network = _network(name, spec.stage, spec.preprocessing.crop[1], files, state is None)
     if state is not None:

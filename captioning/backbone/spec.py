@@ -1,12 +1,13 @@
 """The record of how features were made, and the papers' backbones."""
 
 import dataclasses
+from pathlib import Path
 from typing import ClassVar
 
 from gridlstm.captioning.backbone.network import TOP, Stage
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.backbone.timm_network import with_tag
-from gridlstm.captioning.pretrained.spec import HF, PretrainedSpec, split_name
+from gridlstm.captioning.pretrained.spec import HF, HF_HUB, LOCAL_DIR, PretrainedSpec, split_name
 
 PAPER_BACKBONES: dict[str, tuple[str, Stage]] = {
     "vgg16-pool5": ("vgg16.tv_in1k", 5),  # 7x7x512
@@ -48,30 +49,40 @@ class BackboneSpec(PretrainedSpec):
 
     def same_as(self, other: "BackboneSpec") -> bool:
         """Tells whether both give the same features, wherever their files are."""
-        settings = [(s.preprocessing, s.stage, s.grid, s.weights_sha256) for s in (self, other)]
-        if settings[0] != settings[1]:
+        if len({(spec.preprocessing, spec.stage, spec.grid) for spec in (self, other)}) > 1:
             return False
-        source, other_source = (split_name(spec.name)[0] for spec in (self, other))
+        sources = {split_name(spec.name)[0] for spec in (self, other)}
         if self.sha256 and other.sha256:
-            # Weights from timm's registry come without a configuration, which the name stands for.
-            return self.sha256 == other.sha256 and bool(
-                (source and other_source) or self._is_named_as(other)
-            )
-        if self.weights_sha256 and source == other_source == HF:
+            # A model of timm's registry has no file of configuration: its name stands for that.
+            return self.sha256 == other.sha256 and ("" not in sources or self._is_named_as(other))
+        if self.weights_sha256 != other.weights_sha256:
+            return False
+        if self.weights_sha256 and sources == {HF}:
             return True
-        if self.weights_sha256 and source and (self.sha256 or other.sha256):
-            return False  # before format version 4, timm's hf-hub: and local-dir: ignored --weights
-        return self._is_named_as(other)
+        return self._is_named_as(other) and self.ignored_its_weights == other.ignored_its_weights
+
+    @property
+    def ignored_its_weights(self) -> bool:
+        """Before format version 4, `--weights` had no effect on timm's hf-hub: and local-dir:."""
+        is_affected = split_name(self.name)[0] in (HF_HUB, LOCAL_DIR)
+        return is_affected and bool(self.weights_sha256) and not self.sha256
 
     def _is_named_as(self, other: "BackboneSpec") -> bool:
-        """An older folder may name a model without a tag."""
-        mine, theirs = (spec.origin or spec.name for spec in (self, other))
-        return mine == theirs or with_tag(mine) == with_tag(theirs)
+        return self.given_name == other.given_name or self._full_name() == other._full_name()
+
+    def _full_name(self) -> tuple[str, str]:
+        """An older folder may name a model without its tag, or by a relative path."""
+        source, place = split_name(self.given_name)
+        if source == LOCAL_DIR:
+            return source, str(Path(place).resolve())
+        return source, place.partition("@")[0] if source else with_tag(place)
 
     def __str__(self) -> str:
         stage = "" if self.stage is None else f", stage {self.stage}"
-        digest = self.weights_sha256 or (self.folder and self.sha256)
+        digest = self.sha256 if self.folder and self.sha256 else self.weights_sha256
         weights = f", weights {digest[:8]}" if digest else ""
+        if self.ignored_its_weights:
+            weights = ", with its own weights, as an earlier release ignored --weights"
         return self.label + stage + weights + (f", grid {self.grid}" if self.grid else "")
 
 

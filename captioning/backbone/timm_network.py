@@ -37,7 +37,7 @@ class TimmNetwork(GridNetwork):
         if hasattr(model, "reset_classifier"):
             model.reset_classifier(0)
         self.model: Any = model
-        config = self.model.pretrained_cfg
+        config = _default_config() | self.model.pretrained_cfg
         own = tuple(config["input_size"][1:])
         interpolation = config["interpolation"].replace("random", "bicubic")
         self.preprocessing = Preprocessing(
@@ -171,6 +171,12 @@ def _load(
         ) from error
 
 
+def _default_config() -> dict[str, Any]:
+    import timm
+
+    return vars(timm.models.PretrainedCfg())
+
+
 def _without_weights(architecture: str) -> Any:
     import timm
 
@@ -185,7 +191,7 @@ def _has_another_size(architecture: str, size: int) -> bool:
     if architecture.startswith(LOCAL_DIR):
         config = _without_weights(architecture).pretrained_cfg
     else:
-        config = vars(timm.models.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg())
+        config = vars(own) if (own := timm.models.get_pretrained_cfg(architecture)) else {}
     return bool(config.get("fixed_input_size")) and size != config["input_size"][-1]
 
 

@@ -5,6 +5,7 @@ of a 4x4 grid. docs/data.md has the measurements behind the two bounds.
 """
 
 import contextlib
+import functools
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ _HASH_SIDE, _COLOURS_SIDE, _THUMBNAIL_SIDE = 16, 4, 64
 _HASH_BYTES = _HASH_SIDE**2 // 8
 FINGERPRINT_BYTES = _HASH_BYTES + 3 * _COLOURS_SIDE**2
 _MAX_DIFFERENT_BITS, _MAX_COLOUR_DIFFERENCE = 40, 12  # of 256, and of 255
+_PATTERN_STRENGTH = 2  # at 6, different pages of text pass for twins
 _SORTS, _NEIGHBOURS = 32, 8
 _BITS_SET = np.array([value.bit_count() for value in range(1 << 16)], np.uint8)
 
@@ -43,9 +45,24 @@ def fingerprint(picture: Image.Image) -> str:
 
     size = (_THUMBNAIL_SIDE,) * 2
     thumbnail = picture.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
-    bits = imagehash.phash(thumbnail, _HASH_SIDE).hash
+    grey = np.asarray(thumbnail.convert("L")) * 0.875 + 16  # with room for the pattern
+    patterned = Image.fromarray((grey + _faint_pattern()).round().astype(np.uint8))
+    bits = imagehash.phash(patterned, _HASH_SIDE).hash
     colours = thumbnail.reduce(_THUMBNAIL_SIDE // _COLOURS_SIDE)
     return (np.packbits(bits).tobytes() + colours.tobytes()).hex()
+
+
+@functools.cache
+def _faint_pattern() -> np.ndarray:
+    """Gives every frequency that the hash reads a small part with a fixed sign.
+
+    A flat or symmetric picture lacks most of them, and JPEG's noise would decide those bits.
+    """
+    from scipy.fft import idctn
+
+    signs = np.unpackbits(np.frombuffer(bytes.fromhex(sha256_of_bytes(b"")), np.uint8)) * 2.0 - 1
+    spectrum = _PATTERN_STRENGTH * signs.reshape(_HASH_SIDE, _HASH_SIDE)
+    return idctn(spectrum, s=(_THUMBNAIL_SIDE,) * 2, norm="ortho")
 
 
 def identify(source: Path | EmbeddedImage) -> Content:

@@ -34,6 +34,7 @@ class Conditions:
     runs: list[str] | None = None
     decoding: dict[str, float] | None = None
     cut: int | None = None
+    finds_twins: bool | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -41,11 +42,13 @@ class Conditions:
     def __str__(self) -> str:
         whole = f"images of the {self.split} split" if self.split else "referenced images"
         left_out = [f"{n:,} {_LEFT_OUT[reason]}" for reason, n in self.left_out.items() if n]
+        how = _COMPARISONS[self.compared_by or "content"]
+        if self.finds_twins is False and not how:
+            how = " (compared by their bytes, which misses resized copies)"
         lines = {
             "Scored": f"{self.images:,} of {self.images_in_split:,} {whole}",
             "Left out": ", ".join(left_out),
-            "Trained on": self.compared_by
-            and f"{self.trained_on:,} of them{_COMPARISONS[self.compared_by]}",
+            "Trained on": self.compared_by and f"{self.trained_on:,} of them{how}",
             "Pictures that the data's lists put in several splits": self.repeated_across_splits,
             "Regions": self.regions,
             "Ensemble": self.runs and len(self.runs) > 1 and ", ".join(self.runs),

@@ -87,6 +87,7 @@ def hold_out(
         },
         trained_on=0 if skip_trained else len(seen),
         compared_by=trained.comparison(data),
+        finds_twins=trained.finds_twins(data),
         repeated_across_splits=data.repeated_across_splits,
         regions=data.region_spec if any(run.recipe.model.needs_regions for run in runs) else None,
         runs=[str(run.folder) for run in runs],

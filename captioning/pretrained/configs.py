@@ -1,8 +1,8 @@
 """Reduces a model's JSON configuration to the fields that are data.
 
 transformers and timm treat some strings as the address of code, or of further files to load. An
-address needs a slash or a colon, or a file beside the configuration. So numbers, plain words and
-the names of classes pass, and the libraries are shown no other file.
+address needs a slash or a colon, or a file beside the configuration. So numbers and plain words
+pass, unless their field names a file, and the libraries are shown no other file.
 """
 
 import json
@@ -16,21 +16,22 @@ from gridlstm.captioning.files import reporting_damage
 Fields = dict[str, Any]
 
 _WORDS = re.compile(r"[\w .+-]*")
-_CLASS_NAMES = ("id2label", "label2id")
+_CLASS_NAMES = ("id2label", "label2id", "label_names", "label_descriptions", "labels")
 _NAMES_CODE = ("auto_map", "custom_pipelines", "quantization_config", "trust_remote_code")
-# These choose a kernel or an inner network: a built-in one by a word, or anyone's by an address.
-_MAY_NAME_CODE = re.compile(r"backbone|.*implementation.*")
-# Notes of where and how a model was saved, and choices of kernels, which may be downloaded too.
-_UNWANTED = re.compile(r"_.*|name_or_path|file|transformers_\w+|\w+_files|.*implementation.*")
+# Notes of where and how a model was saved, files, and kernels, which may be downloaded too.
+_UNWANTED = re.compile(r"_.*|.*(path|dir|files?)|transformers_\w+|.*implementation.*")
 
 
-def read_config(path: Path, model: str) -> Fields:
+def read_config(path: Path, model: str, with_classes: bool = False) -> Fields:
     """Reads a configuration without its other fields. `model` is what messages call its model."""
     with reporting_damage(path):
         fields = json.loads(path.read_bytes())
         if not isinstance(fields, dict):
             raise ValueError("it holds no JSON object")
-        return _data_fields(fields, f"the {path.name} of {model}")
+        kept = _data_fields(fields, f"the {path.name} of {model}")
+    return kept | (
+        {"id2label": fields["id2label"]} if with_classes and "id2label" in fields else {}
+    )
 
 
 def is_plain(value: object) -> bool:
@@ -45,14 +46,16 @@ def is_plain(value: object) -> bool:
 def _data_fields(fields: Fields, where: str) -> Fields:
     kept = {}
     for key, value in fields.items():
-        if (key in _NAMES_CODE and value) or (_MAY_NAME_CODE.fullmatch(key) and _is_address(value)):
+        if _names_code(key, fields):
             raise UserError(
                 f"{where} names custom code, in {key!r}, and gridlstm runs none. If the model "
                 "works without that code, remove the field"
             )
-        if key in _CLASS_NAMES or (is_plain(key) and _is_numbers(value)):
+        if key in _CLASS_NAMES or not is_plain(key):
+            continue
+        if _is_numbers(value):
             kept[key] = value
-        elif is_plain(key) and not _UNWANTED.fullmatch(key):
+        elif not _UNWANTED.fullmatch(key):
             if isinstance(value, dict):
                 kept[key] = _data_fields(value, where)
             elif is_plain(value):
@@ -60,13 +63,17 @@ def _data_fields(fields: Fields, where: str) -> Fields:
     return kept
 
 
+def _names_code(key: str, fields: Fields) -> bool:
+    """A kernel or an inner network is a built-in one by a word, and anyone's by an address."""
+    value = fields[key]
+    if "implementation" in key or (key == "backbone" and not fields.get("backbone_config")):
+        values = value.values() if isinstance(value, dict) else [value]  # one for each part
+        return any(isinstance(own, str) and not is_plain(own) for own in values)
+    # That wrapper hands its fields to timm, as arguments that can load files.
+    return (key in _NAMES_CODE and bool(value)) or (key, value) == ("model_type", "timm_wrapper")
+
+
 def _is_numbers(value: object) -> bool:
     if isinstance(value, list):
         return all(map(_is_numbers, value))
     return value is None or isinstance(value, int | float)
-
-
-def _is_address(value: object) -> bool:
-    """Kernels may be given for each part of a model, in an object."""
-    values = value.values() if isinstance(value, dict) else [value]
-    return any(isinstance(own, str) and not is_plain(own) for own in values)

@@ -11,12 +11,13 @@ from typing import Annotated
 
 import huggingface_hub
 import msgspec
+import safetensors.torch
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import Tensor
 
 from gridlstm.captioning import files
 from gridlstm.captioning.errors import UserError, brief
-from gridlstm.captioning.identity import sha256_of_file, sha256_of_json
+from gridlstm.captioning.identity import sha256_of_model
 from gridlstm.captioning.pretrained.configs import Fields, is_plain, read_config
 from gridlstm.captioning.pretrained.state_dicts import read_safetensors, read_state_dict
 
@@ -47,8 +48,12 @@ class ModelFiles:
         *,
         weights_name: str | None = None,
         has_config: bool = True,
+        with_classes: bool = False,
     ) -> None:
-        """A model in timm's registry has its configuration, and its `weights_name`, in timm."""
+        """A model in timm's registry has its configuration, and its `weights_name`, in timm.
+
+        The names of its classes are read only `with_classes`.
+        """
         if isinstance(place, str):
             place, _, named = place.partition("@")
             revision = revision or named or None
@@ -56,6 +61,7 @@ class ModelFiles:
             raise UserError(f"there is no folder {place}, which should hold a pretrained model")
         self.place, self.revision, self.accepts_pickles = place, revision, False
         self._weights_name, self._has_config = weights_name, has_config
+        self._with_classes = with_classes
 
     def __str__(self) -> str:
         return str(self.place)
@@ -71,7 +77,11 @@ class ModelFiles:
         if self._file("adapter_config.json"):
             raise UserError(f"{self} holds an adapter. Merge it into its model, and save that")
         paths |= {name: self._file(name) for name in _PROCESSOR_CONFIGS}
-        return {name: read_config(path, str(self)) for name, path in paths.items() if path}
+        return {
+            name: read_config(path, str(self), self._with_classes)
+            for name, path in paths.items()
+            if path
+        }
 
     @contextlib.contextmanager
     def config_folder(self) -> Iterator[str]:
@@ -112,23 +122,19 @@ class ModelFiles:
                 return True
         return False
 
-    def sha256(self, with_weights: bool) -> str:
-        """Identifies the configuration, and the weights too if they are the ones in use."""
-        configs = self.configs
-        weights = [sha256_of_file(path) for path in self.weights] if with_weights else []
-        return sha256_of_json([configs, weights])
+    def sha256(self) -> str:
+        return sha256_of_model(self.configs, self.read_weights())
 
     def copy_to(self, folder: Path, with_weights: bool) -> None:
-        """Copies the model alone: no path of its maker's, and nothing that a trainer left there."""
-        configs, weights = self.configs, self.weights if with_weights else []
+        """Writes the model anew, so that no path, file name or note of its maker's comes along."""
+        configs, weights = self.configs, self.read_weights() if with_weights else None
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         for name, fields in configs.items():
             files.write_json(folder / name, fields)
-        for path in weights:
-            shutil.copyfile(path, folder / path.name)
-        if len(weights) > 1 and (index := self._file(f"{_SAFETENSORS}.index.json")):
-            files.write_json(folder / index.name, {"weight_map": _weight_map(index)})
+        if weights is not None:
+            content = safetensors.torch.save(weights, {"format": "pt"})
+            files.write_by_rename(folder / _SAFETENSORS, content)
 
     def _weights_names(self) -> tuple[list[str], list[str]]:
         """The names that the weights may have: as safetensors, and pickled."""
@@ -137,12 +143,16 @@ class ModelFiles:
         if isinstance(self.place, str) and isinstance(named, str):  # by timm, as for OpenCLIP's
             safe = f"{named.rpartition('.')[0]}.safetensors"
             return [safe.replace("pytorch_", ""), safe], [named]
-        others = list(self.place.glob("*.safetensors")) if isinstance(self.place, Path) else []
-        return [_SAFETENSORS, *(path.name for path in others if len(others) == 1)], [*_PICKLES]
+        others = []
+        if isinstance(self.place, Path) and not any(map(self._file, _PICKLES)):
+            others = [path.name for path in self.place.glob("*.safetensors")]  # as timm takes them
+        return [_SAFETENSORS, *(others if len(others) == 1 else ())], [*_PICKLES]
 
     def _shards(self, index: Path, suffix: str) -> list[Path]:
+        with files.reporting_damage(index):
+            names = files.parse_stored(index.read_bytes(), _Index).weight_map.values()
         shards = []
-        for name in sorted(set(_weight_map(index).values())):
+        for name in sorted(set(names)):
             is_fit = is_plain(name) and name.endswith(suffix)
             if not (is_fit and (path := self._file(name, required=True))):
                 raise UserError(f"{self} lists {name!r} as weights, and has no such {suffix} file")
@@ -167,9 +177,3 @@ class ModelFiles:
             raise UserError(f"cannot download the {name} of {self}: {brief(error)}") from error
         self.revision = path.parent.name
         return path
-
-
-def _weight_map(index: Path) -> dict[str, str]:
-    """The shard that holds each tensor."""
-    with files.reporting_damage(index):
-        return files.parse_stored(index.read_bytes(), _Index).weight_map

@@ -19,13 +19,13 @@ def split_name(name: str) -> tuple[str, str]:
     return (match[0].lower().replace("_", "-"), name[match.end() :]) if match else ("", name)
 
 
-def find_model(name: str, revision: str | None = None) -> ModelFiles:
+def find_model(name: str, revision: str | None = None, with_classes: bool = False) -> ModelFiles:
     """Finds the files that a name means. A folder comes before a model on the hub."""
     source, place = split_name(name)
     may_be_folder = source != HF_HUB and revision is None
     if source == LOCAL_DIR or Path(place).is_absolute() or (may_be_folder and Path(place).is_dir()):
-        return ModelFiles(Path(place).resolve())
-    return ModelFiles(place, revision)
+        return ModelFiles(Path(place).resolve(), with_classes=with_classes)
+    return ModelFiles(place, revision, with_classes=with_classes)
 
 
 class PretrainedSpec:
@@ -42,6 +42,7 @@ class PretrainedSpec:
     """
 
     COPY: ClassVar[str]  # the name of a copy's folder
+    NEEDS_CLASSES: ClassVar[bool] = False  # their names, that is
     name: str
     revision: str | None
     sha256: str | None
@@ -64,13 +65,17 @@ class PretrainedSpec:
         return True
 
     @property
+    def given_name(self) -> str:
+        return self.origin or self.name
+
+    @property
     def label(self) -> str:
-        """Its name as the user would give it."""
-        return (self.origin or self.name) + (f"@{self.revision}" if self.revision else "")
+        """Its name with its commit, as the user would give them."""
+        return self.given_name + (f"@{self.revision}" if self.revision else "")
 
     def check(self, files: ModelFiles) -> None:
         """Raises UserError unless the files hold the model that was recorded."""
-        if self.sha256 and self.sha256 != files.sha256(self.uses_own_weights):
+        if self.sha256 and self.uses_own_weights and self.sha256 != files.sha256():
             raise UserError(
                 f"{files} does not hold the {self.COPY} that the data was prepared with: its "
                 "weights or configuration have changed"
@@ -80,11 +85,13 @@ class PretrainedSpec:
         """Copies a model from its folder into DATA or a run, and returns the spec to store."""
         if self.folder is None:
             return self
+        changes = {"name": f"{split_name(self.name)[0]}./{self.COPY}", "origin": self.given_name}
         if self.folder.resolve() != (parent / self.COPY).resolve():
-            self.check(files := ModelFiles(self.folder))
+            self.check(files := ModelFiles(self.folder, with_classes=self.NEEDS_CLASSES))
             files.copy_to(parent / self.COPY, self.uses_own_weights)
-        name = f"{split_name(self.name)[0]}./{self.COPY}"
-        return dataclasses.replace(self, name=name, origin=self.origin or self.name)  # type: ignore[type-var]
+            if self.uses_own_weights and not self.sha256:
+                changes["sha256"] = files.sha256()
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def opened_in(self: _Spec, parent: Path) -> _Spec:
         """Returns a stored spec with the whole path of its copy, if it has one."""

@@ -106,8 +106,12 @@ def _text(value: object) -> str:
 def _validation(history: list[dict[str, Any]]) -> str:
     if not history or history[-1].get("cider") is None or history[-1].get("lost"):
         return "These weights have no validation score."
+    epoch = history[-1]["epoch"]
+    kept = (
+        f"Epoch {epoch} was kept" if epoch else "No epoch beat the starting weights. They were kept"
+    )
     return (
-        f"Epoch {history[-1]['epoch']} was kept, with validation CIDEr {history[-1]['cider']:.3f}. "
+        f"{kept}, with validation CIDEr {history[-1]['cider']:.3f}. "
         "That score chose the epoch, and is from the trainer's plain tokenizer."
     )
 

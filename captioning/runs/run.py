@@ -54,6 +54,7 @@ class _Manifest(msgspec.Struct, kw_only=True):
     init: str | None = None
     validation: ValidationSplit | None = None
     failed: bool = False
+    training_pictures: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Run:
         is_new: no trainer has stored it yet.
         has_own_model: its model is of a class of your own.
         model_class: that class, if it was given. Without it, `recipe.model` is empty.
+        training_pictures: a digest of those, in their order; None before format version 4.
 
     Example:
         >>> run = Run.open("tests/fixtures/run-v1")
@@ -98,6 +100,7 @@ class Run:
     is_new: bool = False
     has_own_model: bool = False
     model_class: ModelClass | None = None
+    training_pictures: str | None = None
 
     @classmethod
     def open(cls, folder: StrPath, model_class: ModelClasses = None) -> "Run":
@@ -127,6 +130,7 @@ class Run:
             manifest.failed,
             has_own_model=manifest.model_kind == OWN,
             model_class=own_class,
+            training_pictures=manifest.training_pictures,
         )
 
     @property
@@ -158,6 +162,7 @@ class Run:
             init=str(self.init) if self.init else None,
             validation=self.validation,
             failed=self.failed,
+            training_pictures=self.training_pictures,
         )
         with self.reporting_write_errors():
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,8 @@ from gridlstm.models import CaptioningModel
 
 _DOWNLOADED = ["*.json", "*.safetensors"]  # nothing pickled
 # What one push may have and the next may lack. A repository's other files are its owner's.
-_OPTIONAL = [f"{BackboneSpec.COPY}/*", f"{RegionSpec.COPY}/*", weights.OWN_BACKBONE]
+_OPTIONAL = [f"{spec.COPY}/{kind}" for spec in (BackboneSpec, RegionSpec) for kind in _DOWNLOADED]
+_OPTIONAL.append(weights.OWN_BACKBONE)
 _Spec = TypeVar("_Spec", BackboneSpec, RegionSpec)
 
 
@@ -58,6 +59,7 @@ def _without_paths(run: Run, folder: Path) -> Run:
         init=None,
         backend=None,
         validation=None,
+        training_pictures=None,
     )
 
 

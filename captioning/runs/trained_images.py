@@ -16,6 +16,7 @@ from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.data.layout import Fingerprint
 from gridlstm.captioning.data.twins import Content, group_twins
 from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.identity import sha256_of_json
 from gridlstm.captioning.runs.run import LAST, TRAINED, Run
 from gridlstm.captioning.runs.weights import read_progress
 
@@ -62,6 +63,12 @@ class TrainedImages:
         ):
             return "incomplete"
         return "content" if data.digests and all(p.digest for p in self.pictures) else "path"
+
+    def finds_twins(self, data: Data) -> bool | None:
+        """Tells whether `among` finds resized copies too; None where there are no photographs."""
+        if data.backbone is None:
+            return None
+        return all(p.fingerprint for p in self.pictures) and bool(data.content(0).fingerprint)
 
     def digests_only(self) -> "TrainedImages":
         """What a shared run lists. A fingerprint would show a blurred outline of its picture."""
@@ -110,12 +117,11 @@ def trained_with(run: Run, data: Data) -> bool | None:
     return None if checksum is None else checksum == captions_checksum(data)
 
 
-def has_other_pictures(run: Run, data: Data) -> bool:
-    """Tells whether `data` trains on a picture that the run's list, if it has digests, lacks."""
-    if not (data.digests and (run.folder / TRAINED).exists()):
-        return False
-    digests = {picture.digest for picture in trained_images(run).pictures}
-    return None not in digests and any(data.digests[r] not in digests for r in data.split("train"))
+def pictures_digest(data: Data | None) -> str | None:
+    """Identifies the training pictures, in the order of their captions, if `data` has digests."""
+    if data is None or not data.digests:
+        return None
+    return sha256_of_json([data.digests[row] for row in data.split("train")])
 
 
 def original_data(run: Run) -> Data | None:

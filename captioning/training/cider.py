@@ -43,20 +43,21 @@ def _count_images(keys: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.
 class Cider:
     def __init__(self, words: np.ndarray, lengths: np.ndarray, images: np.ndarray) -> None:
         """`words` holds the references end to end. Each has a length, and an image."""
-        self._log_images = math.log(len(np.unique(images)))
-        self._tables = []
+        total, self._tables = len(np.unique(images)), []
+        self._log_images = math.log(total)
         for keys, sentences in _ngrams(words, lengths):
             keys, counts = _count_images(keys, images[sentences])
             # An unseen n-gram weighs as much as one seen once, and most are seen once.
             keys, counts = keys[counts > 1], counts[counts > 1]
             # With the largest key at its end, no search can run off the table.
             keys = np.append(keys, np.uint64(2**64 - 1))
-            self._tables.append((keys, np.log(np.append(counts, 1))))
+            # One logarithm, so that an n-gram of every image weighs exactly nothing.
+            self._tables.append((keys, np.log(total / np.append(counts, 1))))
 
     def _weights(self, order: int, keys: np.ndarray) -> np.ndarray:
-        known, log_counts = self._tables[order]
+        known, weights = self._tables[order]
         places = known.searchsorted(keys)
-        return self._log_images - np.where(known[places] == keys, log_counts[places], 0)
+        return np.where(known[places] == keys, weights[places], self._log_images)
 
     def __call__(self, candidates: Sentences, references: Sentences) -> np.ndarray:
         """The score of each candidate for one image."""

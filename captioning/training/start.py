@@ -9,7 +9,12 @@ from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.runs.own_models import ModelClass, default_config
 from gridlstm.captioning.runs.run import BEST, Run
 from gridlstm.captioning.runs.settings import Overrides, flatten, override
-from gridlstm.captioning.runs.trained_images import trained_images, trained_with
+from gridlstm.captioning.runs.trained_images import (
+    original_data,
+    pictures_digest,
+    trained_images,
+    trained_with,
+)
 from gridlstm.captioning.training import recipes, validation_split
 from gridlstm.captioning.training.folder_lock import check_new, is_false_start
 from gridlstm.models import PRESETS, Recipe
@@ -105,6 +110,7 @@ def new_run(
         is_new=True,
         has_own_model=model_class is not None,
         model_class=model_class,
+        training_pictures=pictures_digest(data),
     )
 
 
@@ -133,8 +139,16 @@ def resumed_run(
             )
     if trained_with(run, data) is False:
         raise UserError(f"{folder} was trained on other captions than {data.folder} has. {advice}")
+    pictures = run.training_pictures or pictures_digest(original_data(run))
+    if len({pictures, pictures_digest(data)} - {None}) > 1:
+        raise UserError(f"{folder} was trained on other pictures than {data.folder} has. {advice}")
     run.check_regions(data, advice)
     validation = validation_split.check_unchanged(run, data, advice)
     return dataclasses.replace(
-        run, recipe=recipe, data_folder=data.folder, validation=validation, failed=False
+        run,
+        recipe=recipe,
+        data_folder=data.folder,
+        validation=validation,
+        failed=False,
+        training_pictures=pictures or pictures_digest(data),
     )

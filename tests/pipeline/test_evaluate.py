@@ -29,6 +29,7 @@ def test_a_score_says_what_it_is(cli, run, data):
         "left_out": {"trained_on": 0, "no_references": 0},
         "trained_on": 0,
         "compared_by": "content",
+        "finds_twins": True,
         "repeated_across_splits": 0,
         "regions": None,
         "runs": [str(run)],

@@ -109,8 +109,9 @@ def test_pickled_weights_of_transformers_are_refused(caption, hub, tmp_path, whe
         ("config.json", {"_attn_implementation_internal": {"": "lab/kernel"}}),
         ("config.json", {"quantization_config": {"quant_method": "mxfp4"}}),
         ("config.json", {"backbone_config": {"backbone": "hf-hub:lab/net"}}),
+        ("config.json", {"model_type": "timm_wrapper", "model_args": {"checkpoint_path": "a.bin"}}),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 @pytest.mark.parametrize("has_weights", [False, True])
 def test_a_configuration_that_names_code_is_refused(
@@ -140,12 +141,13 @@ def test_only_data_is_passed_on(tmp_path):
         "hidden_size": 8,
         "hidden_act": "gelu_new",
         "size": {"height": 2, "mean": [0.5, [1, None]]},
-        "id2label": {"0": "N/A"},
         "backbone": "resnet50.a1_in1k",
         "_out_indices": [1],
     }
     rest = {
         "_name_or_path": "secret",
+        "id2label": {"0": "N/A"},
+        "checkpoint_path": "extra.bin",
         "attn_implementation": "flash_attention_2",
         "transformers_weights": "adapter_model.bin",
         "configuration_files": ["config.4.json"],
@@ -156,6 +158,9 @@ def test_only_data_is_passed_on(tmp_path):
     inner = {"inner": {"url": "https://example.com/a.pth", "file": "a.pth", "depth": 1}}
     (path := tmp_path / "config.json").write_text(json.dumps(data | rest | inner))
     assert read_config(path, "it") == data | {"inner": {"depth": 1}}
+    assert read_config(path, "it", with_classes=True)["id2label"] == {"0": "N/A"}
+    path.write_text(json.dumps({"backbone": "lab/net", "backbone_config": {"depth": 1}}))
+    assert read_config(path, "it") == {"backbone_config": {"depth": 1}}
 
 
 def test_a_resize_that_would_fill_the_memory_is_refused(caption):

@@ -14,6 +14,7 @@ from gridlstm import AttentionGridLSTM, BiGridLSTM
 from gridlstm.captioning import Captioner
 from gridlstm.captioning.data import layout
 from gridlstm.captioning.data.dataset import Data
+from gridlstm.captioning.data.twins import group_twins, identify
 from gridlstm.captioning.runs import run
 from support.accuracy import assert_close
 from support.training import history
@@ -74,7 +75,19 @@ def test_version_3_keeps_region_features_and_a_shared_run():
     assert found == [(text, pytest.approx(log_p, abs=1e-3)) for text, log_p in expected]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+def test_version_4_gives_the_captions_that_it_gave_and_knows_its_inputs():
+    """Its backbone is a copy from a folder, and it started from another run."""
+    expected = json.loads((FIXTURES / "run-v4-captions.json").read_text())
+    expected = [(text, pytest.approx(log_p, abs=1e-3)) for text, log_p in expected]
+    prepared, captioner = Data(FIXTURES / "data-v4"), Captioner.load(FIXTURES / "run-v4")
+    assert captioner.describe_rows(prepared, range(6)) == expected
+    assert list(captioner.describe([FIXTURES / "scene.png"])) == expected[:1]
+    today = identify(FIXTURES / "scene.png")
+    assert today.sha256 == prepared.digests[0]
+    assert group_twins([prepared.content(0), today._replace(sha256=None)]) == [0, 0]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_run_resumes(cli, stored, version):
     folder, prepared = stored / f"run-v{version}", stored / f"data-v{version}"
     before = history(folder)

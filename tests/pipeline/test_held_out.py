@@ -57,7 +57,8 @@ def test_evaluate_refuses_training_images_or_scores_the_rest(
     cli(*start).assert_refused("trained on 3 of the 9 test images", "--skip-trained")
     rest, own = cli(*start, "--skip-trained").json(), cli("evaluate", run, "--json").json()
     left_out = {"trained_on": 3, "no_references": 0}
-    assert rest == own | {"images_in_split": 9, "left_out": left_out, "compared_by": compared_by}
+    how = {"compared_by": compared_by, "finds_twins": compared_by == "content"}
+    assert rest == own | {"images_in_split": 9, "left_out": left_out} | how
     assert (rest["images"], rest["trained_on"]) == (6, 0)
     assert cli(*start, "--split=train").json()["trained_on"] == 37
     cli(*start, "--split=train", "--skip-trained").assert_refused("leaves none")
@@ -73,7 +74,7 @@ def test_a_repeat_in_the_users_own_lists_is_kept_and_counted(cli):
     start = ("evaluate", FIXTURES / "run-v3", "--data", FIXTURES / "data-v3")
     found = cli(*start, "--json").json()
     assert [found[key] for key in ("images", "trained_on", "repeated_across_splits")] == [2, 1, 1]
-    assert "Trained on: 1 of them\nPictures that the data's lists put in" in cli(*start).out
+    assert "misses resized copies)\nPictures that the data's lists put in" in cli(*start).out
     assert cli(*start, "--json", "--skip-trained").json()["images"] == 1
 
 

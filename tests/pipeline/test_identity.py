@@ -145,6 +145,49 @@ def test_folders_of_models_may_move_or_change(prepare, tmp_path, source):
         evaluate(run, prepare("other", **options(tmp_path / "there")))
 
 
+def test_a_model_is_the_same_on_the_hub_and_in_a_folder_whatever_it_lacks(hub, tmp_path):
+    """A classifier is stored without its pooler, which is then random."""
+    transformers = pytest.importorskip("transformers")
+    config = saved_encoder(folder := tmp_path / "net", "vit").config
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    publish(hub, "lab/net", folder)
+    first = Backbone(f"hf:{folder}", CPU).spec
+    torch.rand(1)
+    assert all(first.same_as(Backbone(f"hf:{at}", CPU).spec) for at in (folder, "lab/net"))
+
+
+def test_a_stray_file_does_not_take_the_place_of_a_folders_weights(tmp_path):
+    saved_timm_model(tmp_path / "net", pickled=True)
+    expected = features(Backbone(f"local-dir:{tmp_path / 'net'}", CPU))
+    saved_timm_model(tmp_path / "other")
+    (tmp_path / "other/model.safetensors").rename(tmp_path / "net/ema.safetensors")
+    assert torch.equal(features(Backbone(f"local-dir:{tmp_path / 'net'}", CPU)), expected)
+
+
+def test_a_version_3_run_that_only_names_a_folder(prepare, tmp_path, monkeypatch):
+    saved_timm_model(folder := tmp_path / "net")
+    data = prepare("data", backbone=f"local-dir:{folder}", size=64)
+    run = trained(data, tmp_path / "run")
+    expected, scores = said(run, data), evaluate(run).scores
+    shutil.rmtree(run.folder / "backbone")
+    manifest = json.loads((run.folder / "run.json").read_text()) | {"version": 3}
+    steps = manifest["backbone"]["preprocessing"]
+    manifest["backbone"] = {"name": "local-dir:net/", "preprocessing": steps}
+    (run.folder / "run.json").write_text(json.dumps(manifest))
+    monkeypatch.chdir(tmp_path)
+    Captioner.load(run).save_pretrained(tmp_path / "shared")
+    for own in (run, tmp_path / "shared"):
+        assert (said(own, data), evaluate(own, data).scores) == (expected, scores)
+
+    state = safetensors.torch.load_file(folder / "model.safetensors")
+    torch.save(state, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").rename(tmp_path / "converted")
+    with pytest.raises(UserError, match="safetensors only"):
+        said(run, data)
+    (tmp_path / "converted").rename(folder / "model.safetensors")  # the way to upgrade it
+    assert said(run, data) == expected
+
+
 def test_a_runs_copy_of_a_model_is_checked(prepare, tmp_path):
     saved_timm_model(tmp_path / "net")
     data = prepare("data", backbone=f"local-dir:{tmp_path / 'net'}", size=64)
@@ -222,6 +265,9 @@ def test_other_pictures_under_the_same_names_are_refused(prepare, scenes, tmp_pa
 def test_a_run_is_not_resumed_on_other_pictures_with_the_same_captions(prepare, scenes, tmp_path):
     images = shutil.copytree(scenes.parent / "images", tmp_path / "images")
     run = trained(data := prepare("data", images), tmp_path / "run")
-    Image.radial_gradient("L").save(data.path(data.split("train")[0]))
+    first, second = (data.path(row) for row in data.split("train")[:2])
+    first.rename(images / "swap")
+    second.rename(first)
+    (images / "swap").rename(second)
     with pytest.raises(UserError, match="other pictures"):
         train(prepare("other", images), run, resume=True, epochs=2)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import safetensors.torch
 import timm
 import torch
 
@@ -29,7 +30,7 @@ def names(folder):
 def assert_without_paths(folder, tmp_path_factory):
     for name in names(folder):
         for private in (tmp_path_factory.getbasetemp().name, "train-00", "secret"):
-            assert private.encode() not in (folder / name).read_bytes(), name
+            assert private.encode() not in name.encode() + (folder / name).read_bytes(), name
 
 
 def test_a_shared_run_captions_scores_and_starts_another(
@@ -47,7 +48,12 @@ def test_a_shared_run_captions_scores_and_starts_another(
     cli("evaluate", shared).assert_refused("shared without its data", "--data")
     seen = evaluate(shared, data, "train").conditions
     assert (seen.trained_on, seen.compared_by) == (40, "content")
-    assert train_run(data, tmp_path / "next", init=shared, epochs=1).best.cider > 0
+    assert (seen.finds_twins, scored.conditions.finds_twins) == (False, True)
+    assert "misses resized copies" in str(seen)
+    still = train_run(data, tmp_path / "next", init=shared, epochs=1, settings={"learning_rate": 0})
+    assert still.best.cider > 0
+    Captioner.load(still).save_pretrained(tmp_path / "again")
+    assert "No epoch beat the starting weights" in (tmp_path / "again" / "README.md").read_text()
 
     card = huggingface_hub.ModelCard.load(shared / "README.md")
     assert (card.data.library_name, card.data.pipeline_tag) == ("gridlstm", "image-to-text")
@@ -90,6 +96,11 @@ def test_networks_and_files_from_the_makers_disk_travel_without_their_paths(
         timm.models._hub.save_for_hf(
             timm.create_model("test_resnet"), own / "timm", safe_serialization=True
         )
+        state = safetensors.torch.load_file(own / "timm" / "model.safetensors")
+        safetensors.torch.save_file(state, own / "timm" / "secret.safetensors", {"by": "secret"})
+        (own / "timm" / "model.safetensors").unlink()
+        config = json.loads((own / "timm" / "config.json").read_text())
+        (own / "timm" / "config.json").write_text(json.dumps(config | {"label_names": ["secret"]}))
         options = {"backbone": f"local-dir:{own / 'timm'}", "regions": regions}
     data = prepare_data(scenes, own / "data", images=scenes.parent / "images", limit=8, **options)
     first = train_run(data, own / "first", "bigrid-full", epochs=1, settings=shrunk("bigrid-full"))
@@ -160,7 +171,7 @@ def test_a_private_push_to_a_public_repository_is_refused(run, hub):
 def test_a_push_removes_the_files_of_an_earlier_one_and_no_others(run, hub):
     model = hub.models["lab/captioner"] = Repository(private=True)
     earlier = ("backbone.safetensors", "backbone/config.json", "detector/model.safetensors")
-    model.commit(dict.fromkeys((*earlier, "run.json", "LICENSE", "examples/dog.png"), b"old"))
+    model.commit(dict.fromkeys((*earlier, "run.json", "LICENSE", "backbone/LICENSE"), b"old"))
     Captioner.load(run).push_to_hub("lab/captioner", token=hub.token)
-    assert model.files.keys() == FILES | {"LICENSE", "examples/dog.png"}
+    assert model.files.keys() == FILES | {"LICENSE", "backbone/LICENSE"}
     assert model.files["run.json"] != b"old"

@@ -155,10 +155,10 @@ def test_a_backbone_without_weights_is_left_as_it_is(tmp_path, messages):
 
 
 @pytest.mark.usefixtures("last_is_best")
-def test_init_takes_the_settings_and_the_tuned_cnn(cli, finetune, tmp_path):
+def test_init_takes_the_model_and_the_tuned_cnn(cli, finetune, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     cli(*finetune, "--set=finetune_from_epoch=1", "--epochs=1", "--out", first)
-    still = ("--set=finetune_from_epoch=0", "--set=learning_rate=0")
+    still = ("--set=finetune_from_epoch=0", "--set=learning_rate=0", "--epochs=1")
     assert cli(*finetune[:3], "--device=cpu", "--init", first, "--out", second, *still).status == 0
     assert Run.open(second).recipe.model == Run.open(first).recipe.model
     assert same(weights(second, BEST), weights(first, BEST))

@@ -72,6 +72,20 @@ def test_a_twin_of_a_training_picture_is_not_scored_as_a_test_picture(run, scene
     assert evaluate(run, data, skip_trained=True).conditions.images == 2
 
 
+def test_flat_and_symmetric_pictures_have_their_twins_too(tmp_path):
+    random, contents = np.random.default_rng(0), []
+    for key in range(30):
+        stripes = Image.fromarray(random.integers(256, size=(1, 3, 3), dtype=np.uint8))
+        half = np.asarray(photograph(key))
+        flag = stripes.resize((300, 200), Image.Resampling.NEAREST)
+        for picture in (flag, Image.fromarray(np.concatenate([half, half[:, ::-1]], 1))):
+            picture.save(tmp_path / "a.png")
+            picture.resize((210, 140)).save(tmp_path / "b.jpg")
+            contents += [identify(tmp_path / "a.png"), identify(tmp_path / "b.jpg")]
+    groups = group_twins(contents)
+    assert (groups[::2], len(set(groups))) == (groups[1::2], 60)
+
+
 def test_the_same_shapes_in_other_colours_or_places_are_no_twins(scenes):
     files = sorted((scenes.parent / "images").iterdir())
     contents = list(map(identify, files))

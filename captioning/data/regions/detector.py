@@ -38,13 +38,13 @@ class Detector(RegionSource):
         if size is not None and not _MIN_SIZE <= size <= _MAX_SIZE:
             raise UserError(f"--detector-size must be from {_MIN_SIZE} to {_MAX_SIZE}; got {size}")
         spec = RegionSpec(DETECT, model, threshold) if isinstance(model, str) else model
-        spec.check(files := find_model(spec.name, spec.revision))
+        spec.check(files := find_model(spec.name, spec.revision, with_classes=True))
         self._processor, self._model, missing = load_pretrained(
             files, "MODEL_FOR_OBJECT_DETECTION_MAPPING", "detector"
         )
         if missing:
             raise UserError(f"{files} is no trained detector: it lacks {missing[0]}")
-        digest = spec.sha256 or files.sha256(with_weights=True)
+        digest = spec.sha256 or files.sha256()
         self.spec = RegionSpec(DETECT, str(files), threshold, size, files.revision, digest)
         self._device = device
         self._model.eval().to(device)

@@ -36,6 +36,7 @@ class RegionSpec(PretrainedSpec):
     """Where regions came from. A file's `sha256` is of the regions that it lists."""
 
     COPY: ClassVar[str] = "detector"
+    NEEDS_CLASSES: ClassVar[bool] = True
 
     kind: Literal["detect", "file"]
     name: str  # the detector, or the file
@@ -53,7 +54,7 @@ class RegionSpec(PretrainedSpec):
         """Tells whether both give the same regions: by content, or by name if one is too old."""
         by_content = self.sha256 and other.sha256
         mine, theirs = (
-            (s.kind, s.threshold, s.size, s.sha256 if by_content else s.origin or s.name)
+            (s.kind, s.threshold, s.size, s.sha256 if by_content else s.given_name)
             for s in (self, other)
         )
         return mine == theirs
