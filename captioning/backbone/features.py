@@ -181,7 +181,7 @@ def _restore(spec: BackboneSpec, state: Mapping[str, Tensor] | None) -> GridNetw
     network = _network(name, spec.stage, spec.preprocessing.crop[1], files, state is None)
     if state is not None:
         try:
-            network.load_state_dict(state)
+            network.restore(state)
         except RuntimeError as error:
             raise UserError(f"the stored weights do not fit {spec}: {brief(error)}") from error
     return network

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from gridlstm.captioning.backbone.network import TOP, GridNetwork, Stage
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.pretrained.hugging_face import load_pretrained
+from gridlstm.captioning.pretrained.hugging_face import load_pretrained, renamed
 from gridlstm.captioning.pretrained.model_files import ModelFiles
 
 
@@ -30,6 +30,12 @@ class TransformersNetwork(GridNetwork):
         self._takes = inspect.signature(self.model.forward).parameters
         if hasattr(self.model.config, "mask_ratio"):  # a masked autoencoder would hide patches
             self.model.config.mask_ratio = 0.0
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        if state.keys() != self.state_dict().keys():  # as another version of transformers has them
+            inner = {key.removeprefix("model."): tensor for key, tensor in state.items()}
+            state = {f"model.{key}": x for key, x in renamed(inner, self.model).items()}
+        self.load_state_dict(state)
 
     def grid(self, images: Tensor) -> Tensor:
         output, size = self._run(images), images.shape[2:]

@@ -1,5 +1,6 @@
 """What every backbone's network is: a module from images to grids of features."""
 
+from collections.abc import Mapping
 from typing import Final, Literal
 
 import torch.nn.functional as F
@@ -38,6 +39,10 @@ class GridNetwork(nn.Module):
 
     def check(self, images: Tensor) -> None:
         """Raises UserError if `grid` would give for such images what is no true grid."""
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Loads a stored state_dict of this module, or raises RuntimeError."""
+        self.load_state_dict(state)
 
     def forward(self, images: Tensor) -> Tensor:
         grid = self.grid(images)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from gridlstm.captioning.errors import UserError, brief
 from gridlstm.captioning.pretrained.model_files import CONFIG, ModelFiles
@@ -53,6 +54,17 @@ def load_pretrained(files: ModelFiles, mapping: str, role: str, weights: bool = 
     except Exception as error:  # transformers raises many kinds, with no common base
         raise UserError(f"cannot load the {role} {str(files)!r}: {brief(error)}") from error
     return Pretrained(processor, model.float(), sorted(loading["missing_keys"]))
+
+
+def renamed(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Gives the tensors that an earlier transformers stored the names that `model` has for them."""
+    import transformers
+
+    with _quiet(transformers.logging), torch.random.fork_rng(devices=[]):
+        loaded, loading = type(model).from_pretrained(
+            None, config=model.config, state_dict=state, output_loading_info=True
+        )
+    return {k: x for k, x in loaded.state_dict().items() if k not in loading["missing_keys"]}
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 
@@ -91,6 +92,19 @@ def test_a_run_keeps_the_weights_that_its_folder_had(cli, scenes, tmp_path):
         captioner.describe([prepared.path(0)]),
     )
     assert fresh == (cached.caption, pytest.approx(cached.log_probability, abs=1e-3))
+
+
+@pytest.mark.parametrize("family", ["vit", "swin"])
+def test_weights_that_an_earlier_transformers_named_are_restored(family, tmp_path):
+    """It still writes its files under those names."""
+    saved_encoder(tmp_path, family)
+    backbone, pixels = choose(tmp_path), [np.ones((SIDE, SIDE, 3), "f")]
+    stored = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    state = {f"model.{key}": tensor for key, tensor in stored.items()}
+    assert torch.equal(Backbone(backbone.spec, CPU, state=state)(pixels), backbone(pixels))
+    del state["model.layernorm.weight"]
+    with pytest.raises(UserError, match="do not fit"):
+        Backbone(backbone.spec, CPU, state=state)
 
 
 def test_it_can_be_fine_tuned_through_the_pooling(scenes, tmp_path):

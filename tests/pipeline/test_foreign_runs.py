@@ -166,7 +166,7 @@ def test_only_data_is_passed_on(tmp_path):
 def test_a_resize_that_would_fill_the_memory_is_refused(caption):
     steps = json.loads((FIXTURES / "run-v2/run.json").read_text())["backbone"]["preprocessing"]
     with pytest.raises(UserError, match="beyond any"):
-        caption("backbone", preprocessing=steps | {"resize": [10**5, 10**5]})
+        caption("backbone", preprocessing=steps | {"resize": [9000, 9000]})
 
 
 def test_a_vocabulary_cannot_steer_the_terminal(cli, tmp_path):

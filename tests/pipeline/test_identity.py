@@ -73,12 +73,12 @@ def test_older_data_whose_weights_were_ignored_is_not_taken_for_the_new(prepare,
 
 @pytest.mark.parametrize("name", ["local-dir:{}", "hf-hub:lab/net"])
 def test_a_vit_from_a_folder_or_the_hub_takes_another_size(hub, tmp_path, name):
-    saved_timm_model(tmp_path / "net", "test_vit")
+    saved_timm_model(tmp_path / "net", "test_vit3")
     publish(hub, "lab/net", tmp_path / "net")
     backbone = Backbone(name.format(tmp_path / "net"), CPU, options=BackboneOptions(size=64))
     options = BackboneOptions(size=64, weights=tmp_path / "net" / "model.safetensors")
-    assert backbone.feature_shape() == (4, 4, 64)
-    assert torch.equal(features(backbone), features(Backbone("test_vit", CPU, options=options)))
+    assert backbone.feature_shape() == (4, 4, 96)
+    assert torch.equal(features(backbone), features(Backbone("test_vit3", CPU, options=options)))
     assert torch.equal(features(backbone), features(Backbone(backbone.spec, CPU)))
 
 
