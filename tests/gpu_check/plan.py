@@ -32,8 +32,10 @@ def default_parts(options):
     return ["build", "targets", f"tests-{options.backends[0]}", "timing", "train"]
 
 
-def missing_for_training():
-    return [name for name in TRAINER_PACKAGES if not importlib.util.find_spec(name)]
+def missing_for_training(options):
+    """Only preparing the drawn scenes needs imagehash."""
+    needed = (name for name in TRAINER_PACKAGES if name != "imagehash" or not options.data)
+    return [name for name in needed if not importlib.util.find_spec(name)]
 
 
 def machine(options):

@@ -66,7 +66,7 @@ def main(arguments, started):
         chosen = [c for c in plan.commands(options, work) if c.part in options.parts]
         report.update({c.name: Result(NOT_RUN, "The check ended before it.") for c in chosen})
         commands = chosen
-        if "train" in options.parts and (missing := plan.missing_for_training()):
+        if "train" in options.parts and (missing := plan.missing_for_training(options)):
             lacking = Result(NOT_RUN, f"It needs {', '.join(missing)}. See docs/gpu.md.")
             report.update({c.name: lacking for c in chosen if c.part == "train"})
             commands = [command for command in chosen if command.part != "train"]

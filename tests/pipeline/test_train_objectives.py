@@ -1,5 +1,7 @@
 """What a step computes: accumulation, precision, scheduled sampling and the self-critical loss."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from gridlstm.captioning.data.vocabulary import Vocabulary
 from gridlstm.captioning.runs.run import LAST, Run
 from gridlstm.captioning.runs.weights import read_progress
 from gridlstm.captioning.training import objectives, optimization
+from gridlstm.captioning.training.cider import Cider
 from gridlstm.captioning.training.corpus import Corpus
 from gridlstm.models import PackedCaptions
 from gridlstm.models.config import TextConfig
@@ -181,3 +184,18 @@ def test_self_critical_training_raises_the_reward(tmp_path):
     settings = {"self_critical_from_epoch": 1, "self_critical_learning_rate": 0.03, "epochs": 30}
     epochs = tiny_trainer(tmp_path / "run", data, self_critical_samples=16, **settings).train()
     assert epochs[-1].reward > 2 * epochs[0].reward > 0
+
+
+def test_a_rewards_memory_is_linear_in_the_references():
+    references = np.random.default_rng(0).integers(3, 2000, (200, 12))
+    cider = Cider(references.flatten(), np.full(200, 12), np.arange(200) // 5)
+
+    def peak(count):
+        tracemalloc.start()
+        try:
+            cider(references[:5].tolist(), references[:count].tolist())
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(200) < 10 * peak(20)
