@@ -146,8 +146,10 @@ def _identified(
     """Adds what tells this model from any other that its name may come to mean."""
     if weights:
         digest = sha256_of_model(files.configs if files else {}, read_state_dict(weights))
-        spec = dataclasses.replace(spec, weights_sha256=sha256_of_file(weights), sha256=digest)
-        return dataclasses.replace(spec, revision=files.revision if files else None)
+        revision = files.revision if files else None
+        return dataclasses.replace(
+            spec, weights_sha256=sha256_of_file(weights), revision=revision, sha256=digest
+        )
     if files is None:
         files = None if spec.name == PIXELS else registry_files(spec.name)
         if not (files and files.is_downloaded()):

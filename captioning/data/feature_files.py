@@ -11,8 +11,8 @@ import safetensors
 import torch
 from torch import Tensor
 
-from gridlstm.captioning.data.names import SUFFIXES as IMAGE_SUFFIXES
-from gridlstm.captioning.data.names import NameIndex, coco_id, first_few
+from gridlstm.captioning.data.image_formats import SUFFIXES as IMAGE_SUFFIXES
+from gridlstm.captioning.data.names import NameIndex, first_few, image_id
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.readers.streams import check_size
 from gridlstm.captioning.errors import UserError, brief
@@ -184,11 +184,11 @@ def locate_features(
             f"{folder / _bare(missing[0].file)}.npy. Check --features: it takes one {KINDS} file "
             "an image, named after it"
         )
-    return [dataclasses.replace(i, file=names[at], id=_id(i)) for at, i in owners.items()], missing
-
-
-def _id(image: CaptionedImage) -> int | str:
-    return next(key for key in (image.id, coco_id(image.file), image.file) if key is not None)
+    found = [
+        dataclasses.replace(image, file=names[at], id=image_id(image.file, image.id))
+        for at, image in owners.items()
+    ]
+    return found, missing
 
 
 def _bare(name: str) -> str:

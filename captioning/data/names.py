@@ -6,11 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from gridlstm.captioning.data import image_formats
+from gridlstm.captioning.data.image_formats import SUFFIXES
 
 Id = int | str | None  # a source's own number or key for an image
-
-SUFFIXES = image_formats.SUFFIXES
 
 # The end of an image's name. One in Flickr8k has ".1" after it, and token files add "#n".
 _ENDINGS = "|".join(sorted(suffix[1:] for suffix in SUFFIXES))
@@ -48,6 +46,11 @@ def coco_id(file: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def image_id(file: str, given: Id = None) -> int | str:
+    """The caption file's id for an image, or else the one in a COCO name, or else the name."""
+    return next(key for key in (given, coco_id(file), file) if key is not None)
+
+
 def path_tails(name: str) -> list[str]:
     """The path, then the same without its first folder, and so on to the file's name."""
     parts = [part for part in name_key(name).split("/") if part not in ("", ".")]
@@ -69,9 +72,9 @@ class NameIndex:
 
     def __init__(self, files: Sequence[str], *, by_id: bool = False) -> None:
         self._exact = {file: at for at, file in enumerate(files)}
-        self._paths = _places(path_tails(file)[:1] for file in files)
-        self._ends = _places(map(short_names, files))
-        self._ids = _places(map(_numbers, files)) if by_id else {}
+        self._paths = unique_places(path_tails(file)[:1] for file in files)
+        self._ends = unique_places(map(short_names, files))
+        self._ids = unique_places(map(_numbers, files)) if by_id else {}
 
     def find(self, name: str) -> int | None:
         """Its place among the files."""
@@ -87,7 +90,7 @@ class NameIndex:
         return self._ids.get(coco_id(name) or whole_id(whole)) if self._ids else None
 
 
-def _places(keys: Iterable[Iterable[object]]) -> dict[object, int | None]:
+def unique_places(keys: Iterable[Iterable[object]]) -> dict[object, int | None]:
     """Each key's place, or None for a key that is in several."""
     places: dict[object, int | None] = {}
     for at, own in enumerate(keys):

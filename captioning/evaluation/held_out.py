@@ -12,7 +12,7 @@ from gridlstm.captioning.evaluation.conditions import Conditions
 from gridlstm.captioning.files import StrPath
 from gridlstm.captioning.inference.captioner import Captioner
 from gridlstm.captioning.runs.run import TRAINED, Run
-from gridlstm.captioning.runs.trained_images import trained_images, trained_with
+from gridlstm.captioning.runs.trained_images import trained_images, trained_with, undeclared
 
 
 class HeldOut(NamedTuple):
@@ -68,7 +68,7 @@ def hold_out(
     trained = functools.reduce(operator.or_, (trained_images(run, data) for run in runs))
     seen = set(trained.among(data, usable))
     who = runs[0].folder if len(runs) == 1 else "the ensemble"
-    if not skip_trained and split != "train" and (leaked := trained.leaked(data, usable)):
+    if not skip_trained and split != "train" and (leaked := undeclared(data, sorted(seen))):
         way = "--skip-trained scores the rest" if len(seen) < len(usable) else "Give other --data"
         raise UserError(
             f"{who} trained on {len(leaked):,} of the {len(usable):,} {split} images of "

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gridlstm.captioning.data.names import Id, NameIndex, coco_id, first_few, whole_id
+from gridlstm.captioning.data.names import (
+    Id,
+    NameIndex,
+    first_few,
+    image_id,
+    unique_places,
+    whole_id,
+)
 from gridlstm.captioning.data.readers.listing import CaptionedImage, checked_caption
 from gridlstm.captioning.data.readers.records import lookup
 from gridlstm.captioning.data.readers.text import looks_like_json, parse_json_values, read_text
@@ -24,14 +31,8 @@ class Result(NamedTuple):
 
 
 def image_ids(files: Sequence[str], given: Sequence[Id] | None = None) -> list[int | str]:
-    """For each image, the caption file's id, or else the one in a COCO name, or else the name.
-
-    If that would give two images one id, all get their names.
-    """
-    ids = [
-        next(key for key in (own, coco_id(file), file) if key is not None)
-        for file, own in zip(files, given or [None] * len(files), strict=True)
-    ]
+    """Gives each image its `image_id`. If two would get the same, all get their names."""
+    ids = list(map(image_id, files, given or [None] * len(files)))
     return ids if len(set(map(whole_id, ids))) == len(set(files)) else list(files)
 
 
@@ -75,9 +76,7 @@ def write_results(path: Path, results: Iterable[Result], overwrite: bool) -> Non
 
 def _places(results: Sequence[Result], images: Sequence[CaptionedImage]) -> list[int | None]:
     """By id or by file name, whichever finds more: one image's id can be another's name."""
-    ids: dict[Id, int | None] = {}
-    for at, key in enumerate(whole_id(image.id) for image in images):
-        ids[key] = None if key in ids else at  # an id that two images have tells neither
+    ids = unique_places([whole_id(image.id)] for image in images)
     by_id = [ids.get(result.image_id) for result in results]
     if None not in by_id:
         return by_id

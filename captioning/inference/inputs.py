@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from gridlstm.captioning.backbone.features import Backbone
-from gridlstm.captioning.backbone.spec import same_features
+from gridlstm.captioning.backbone.spec import BackboneSpec, same_features
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.data.feature_files import (
     FeatureSource,
@@ -22,7 +22,7 @@ from gridlstm.captioning.data.feature_files import (
     stacked,
 )
 from gridlstm.captioning.data.images import ImageSource
-from gridlstm.captioning.data.regions import Region, RegionSource, open_regions
+from gridlstm.captioning.data.regions import Region, RegionSource, RegionSpec, open_regions
 from gridlstm.captioning.errors import UserError, one_line
 from gridlstm.captioning.files import StrPath
 from gridlstm.captioning.prefetch import prefetch
@@ -32,6 +32,7 @@ from gridlstm.captioning.runs.weights import load_backbone
 from gridlstm.models import RegionTexts
 
 MAX_BATCH_IMAGES = 16
+_Spec = TypeVar("_Spec", BackboneSpec, RegionSpec)
 
 
 class Inputs(NamedTuple):
@@ -44,6 +45,13 @@ class View(NamedTuple):
 
     array: np.ndarray  # the backbone's input or, without a backbone, the features
     regions: list[Region]
+
+
+def _is_known_to_be_same(first: _Spec | None, second: _Spec | None) -> bool:
+    """Each run names its own copy of a network, so only the digests show that two are one."""
+    if first and second and first.sha256 and second.sha256:
+        return first.same_as(second)
+    return first == second
 
 
 class Encoder:
@@ -65,11 +73,12 @@ class Encoder:
 
     def agrees_with(self, other: "Encoder") -> bool:
         """Whether the two would give the same inputs, so that one can serve both runs."""
-        mine, theirs = (
-            (e.run.backbone, e.needs_regions, e.needs_regions and e.run.region_spec)
-            for e in (self, other)
+        if self.finetuned or other.finetuned or self.needs_regions != other.needs_regions:
+            return False
+        return _is_known_to_be_same(self.run.backbone, other.run.backbone) and (
+            not self.needs_regions
+            or _is_known_to_be_same(self.run.region_spec, other.run.region_spec)
         )
-        return mine == theirs and not (self.finetuned or other.finetuned)
 
     @functools.cached_property
     def backbone(self) -> Backbone:

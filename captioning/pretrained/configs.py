@@ -37,7 +37,7 @@ def read_config(path: Path, model: str, with_classes: bool = False) -> Fields:
 def is_plain(value: object) -> bool:
     """Tells whether a value, with all that it holds, is numbers and plain words."""
     if isinstance(value, dict):
-        return is_plain(list(value)) and value == _data_fields(value, "a configuration")
+        return value == _data_fields(value, "a configuration")
     if isinstance(value, list):
         return all(map(is_plain, value))
     return not isinstance(value, str) or bool(_WORDS.fullmatch(value))

@@ -26,8 +26,8 @@ from gridlstm.models import MODEL_KINDS, CaptioningModel, ModelConfig, Recipe, b
 VERSION = 4
 MANIFEST, BEST, LAST = "run.json", "model.safetensors", "last.safetensors"
 VOCABULARY, TRAINED, CURVES = "vocabulary.json", "trained_images.json", "tensorboard"
-# The settings whose defaults would change a run that is older than they are.
-_BEFORE_A_SETTING = {"text.keep_joiners": False, "text.fold_dotted_i": False}
+# The defaults of these settings would change a run that is older than they are.
+_EARLIER_TEXT_RULES = {"keep_joiners": False, "fold_dotted_i": False}
 _Spec = TypeVar("_Spec", BackboneSpec, RegionSpec)
 
 
@@ -224,21 +224,20 @@ def _with_copy(spec: _Spec | None, folder: Path) -> _Spec | None:
 
 
 def _read_recipe(manifest: _Manifest, folder: Path, own_class: ModelClass | None) -> Recipe:
-    kind, sections = manifest.model_kind, manifest.recipe
+    text = _EARLIER_TEXT_RULES | manifest.recipe.get("text", {})
+    kind, sections = manifest.model_kind, manifest.recipe | {"text": text}
     if own_class:
         recipe = Recipe(own_models.default_config(own_class))
         try:
-            return override(recipe, _BEFORE_A_SETTING, flatten(sections))
+            return override(recipe, flatten(sections))
         except UserError as error:
             raise UserError(f"{folder} does not fit this {manifest.preset}: {error}") from error
     try:
         if kind == OWN:
-            return override(
-                Recipe(ModelConfig()), _BEFORE_A_SETTING, flatten(sections | {"model": {}})
-            )
+            return override(Recipe(ModelConfig()), flatten(sections | {"model": {}}))
         if kind not in MODEL_KINDS:
             raise UserError(f"there is no kind of model {kind!r}")
-        return override(Recipe(MODEL_KINDS[kind]()), _BEFORE_A_SETTING, flatten(sections))
+        return override(Recipe(MODEL_KINDS[kind]()), flatten(sections))
     except UserError as error:
         raise UserError(
             f"{folder / MANIFEST} is damaged, or from a newer gridlstm: {error}"

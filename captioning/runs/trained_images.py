@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -50,12 +50,6 @@ class TrainedImages:
             row for row in rows if row in twins or (paths and _picture(data, row).path in paths)
         ]
 
-    def leaked(self, data: Data, rows: Sequence[int]) -> list[int]:
-        """As `among`, without the repeats that the data's own lists declare by training on them."""
-        found = self.among(data, rows)
-        declared = set(_with_twins(data, found, list(map(data.content, data.split("train")))))
-        return [row for row in found if row not in declared]
-
     def comparison(self, data: Data) -> Comparison:
         """How far `among` can be trusted."""
         if not (
@@ -93,7 +87,13 @@ def _picture(data: Data, row: int) -> Picture:
     return Picture(os.path.realpath(data.path(row)), *data.content(row))
 
 
-def _with_twins(data: Data, rows: Sequence[int], others: Sequence[Content]) -> list[int]:
+def undeclared(data: Data, rows: Sequence[int]) -> list[int]:
+    """Leaves out the repeats that the data's own lists declare, by training on a twin."""
+    declared = set(_with_twins(data, rows, map(data.content, data.split("train"))))
+    return [row for row in rows if row not in declared]
+
+
+def _with_twins(data: Data, rows: Sequence[int], others: Iterable[Content]) -> list[int]:
     """Those of the rows that have a twin among `others`."""
     if not rows:
         return []

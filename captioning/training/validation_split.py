@@ -4,7 +4,7 @@ from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.identity import sha256_of_json
 from gridlstm.captioning.runs.run import Run, ValidationSplit
-from gridlstm.captioning.runs.trained_images import TrainedImages, original_data
+from gridlstm.captioning.runs.trained_images import TrainedImages, original_data, undeclared
 
 _MIN_IMAGES = 2  # CIDEr over a single image is zero
 
@@ -16,7 +16,7 @@ def _captioned(data: Data) -> list[int]:
 def describe(data: Data, regions: bool, seen: TrainedImages | None = None) -> ValidationSplit:
     """`regions` is whether the model reads any, and `seen` what its first weights trained on."""
     rows = _captioned(data)
-    leaked = set(seen.leaked(data, rows) if seen else ())
+    leaked = set(undeclared(data, seen.among(data, rows)) if seen else ())
     texts = [
         (
             data.images[row].captions,

@@ -188,6 +188,18 @@ def test_a_version_3_run_that_only_names_a_folder(prepare, tmp_path, monkeypatch
     assert said(run, data) == expected
 
 
+def test_an_ensemble_runs_one_copy_of_a_network(prepare, tmp_path):
+    saved_timm_model(tmp_path / "net")
+    detector = {"regions": "detect", "detector": saved_detector(tmp_path / "detector")}
+    options = {"backbone": f"local-dir:{tmp_path / 'net'}", "size": 64, **detector}
+    data = prepare("data", **options)
+    saved_timm_model(tmp_path / "net")
+    sources = {"first": data, "second": data, "third": prepare("other", **options)}
+    runs = [trained(own, tmp_path / name, "bigrid-full") for name, own in sources.items()]
+    first, second, third = (member.encoder for member in Captioner.load(runs)._members)
+    assert first is second is not third
+
+
 def test_a_runs_copy_of_a_model_is_checked(prepare, tmp_path):
     saved_timm_model(tmp_path / "net")
     data = prepare("data", backbone=f"local-dir:{tmp_path / 'net'}", size=64)
