@@ -97,11 +97,12 @@ class Sweep(Problem):
     def hidden(self) -> int:
         return self.weight_hh.shape[3] // 2
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, Any]:
         directions, samples = self.states.shape[:2]
         projected = self.d_projected if self.projected is None else self.projected
         images = samples if projected is None else len(projected)
         return {
+            "cell": "lstm" if self.alpha is None else "attention",
             "directions": directions,
             "samples": samples,
             "rows": self.rows,
@@ -150,9 +151,10 @@ class Scan(Problem):
     d_s: Tensor | None = None  # like s; zero if absent
     d_gates: Tensor | None = None  # like gates, before the activations
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, Any]:
         rows, hidden = self.weight_hh.shape
         return {
+            "cell": "sentinel" if rows == 5 * hidden else "lstm",
             "samples": len(self.states),
             "steps": self.steps,
             "hidden": hidden,
