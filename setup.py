@@ -1,7 +1,8 @@
-"""Builds the extensions through csrc/build.py. The rest of the packaging is in pyproject.toml.
+"""Finds the packages, and builds the extensions through csrc/build.py. See also pyproject.toml.
 
-They do not link to torch. If one cannot be built, the install still succeeds and `gridlstm doctor`
-shows the reason; naming it in GRIDLSTM_REQUIRE (such as "cpu,cuda") makes that an error.
+The extensions do not link to torch. If one cannot be built, the install still succeeds and
+`gridlstm doctor` shows the reason; naming it in GRIDLSTM_REQUIRE (such as "cpu,cuda") makes that an
+error.
 """
 
 import json
@@ -10,7 +11,7 @@ import runpy
 import shutil
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -65,7 +66,16 @@ class BuildWithNinja(build_ext):
             self.failures[name] = str(error)
 
 
+def packages() -> list[str]:
+    """Lists every folder with an __init__.py, under its name in pyproject.toml's package-dir."""
+    folders = ("triton_kernels", "models", "captioning")
+    nested = find_packages(ROOT, include=[*folders, *(f"{folder}.*" for folder in folders)])
+    core = find_packages(ROOT, include=["gridlstm", "gridlstm.*"])
+    return core + [f"gridlstm.{name}" for name in nested]
+
+
 setup(
+    packages=packages(),
     ext_modules=[Extension(f"gridlstm._{name}", [], optional=True) for name in BUILD["BUILDERS"]],
     cmdclass={"build_ext": BuildWithNinja},
 )

@@ -14,12 +14,12 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def choose_device(device: torch.device | str | None, backend: str = "auto") -> torch.device:
-    """As `name_device`, once it has been found to work."""
+    """Returns the device of `name_device`, once it has been found to work."""
     return open_device(name_device(device, backend))
 
 
 def name_device(device: torch.device | str | None, backend: str = "auto") -> torch.device:
-    """The given device; for None or "auto", the best one for this backend.
+    """Returns the given device; for None or "auto", the best one for this backend.
 
     It opens no context on a GPU. That would take memory from a process that torchrun has given that
     GPU, and in exclusive-process mode would lock every other process out.
@@ -68,7 +68,7 @@ def _explaining(device: torch.device | str) -> Iterator[None]:
 
 
 def total_memory(device: torch.device) -> int | None:
-    """In bytes; None where the system does not tell."""
+    """Returns the device's memory in bytes, or None where the system does not tell."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = []

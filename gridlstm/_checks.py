@@ -1,4 +1,4 @@
-"""Argument checks. The kernels trust their inputs, so everything passes through here first."""
+"""The ops and modules build their argument checks from these. The kernels trust their inputs."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -12,7 +12,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 MERGES = ("sum", "stack")
 READOUTS = ("last", "edges")
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_STATE = ("h of state", "c of state")
+STATE_NAMES = ("h of state", "c of state")
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
@@ -33,7 +33,7 @@ def check_tensor(name: str, value: object) -> None:
 
 
 def check_shape(name: str, value: Tensor, letters: str, sizes: Sequence[int | None]) -> None:
-    """`letters` names the dimensions for the message. None in `sizes` allows any size."""
+    """Checks `sizes`, where None allows any. `letters` names the dimensions for the message."""
     if value.dim() != len(sizes) or any(
         want is not None and have != want for have, want in zip(value.shape, sizes, strict=True)
     ):
@@ -56,7 +56,7 @@ def check_like(
 
 
 def check_lead(name: str, value: Tensor, letters: str, sizes: Sequence[int | None]) -> None:
-    """The first argument, which sets the dtype and the device."""
+    """Checks the first argument, which sets the dtype and the device."""
     check_tensor(name, value)
     check_shape(name, value, letters, sizes)
     if value.dtype not in FLOATS:
@@ -73,7 +73,7 @@ def check_beside(
     lead_name: str,
     lead: Tensor,
 ) -> None:
-    """An argument that follows the lead one."""
+    """Checks an argument that must have the lead one's dtype and device."""
     check_tensor(name, value)
     check_shape(name, value, letters, sizes)
     check_like(name, value, lead_name, lead)
@@ -94,7 +94,7 @@ def check_optional(
 def as_mask(
     mask: Tensor | None, letters: str, sizes: Sequence[int], lead_name: str, lead: Tensor
 ) -> Tensor | None:
-    """A bool mask, broadcast to `sizes`, whose first axis is the batch.
+    """Checks a bool mask, and broadcasts it to `sizes`, whose first axis is the batch.
 
     Axes of size 1 after the first, which stand for channels or heads, may be added or left out.
     """
@@ -102,7 +102,7 @@ def as_mask(
         return None
     check_tensor("mask", mask)
     check_like("mask", mask, lead_name, lead, torch.bool)
-    given = mask
+    original = mask
     while len(sizes) < mask.dim() <= 4 and mask.shape[1] == 1:
         mask = mask.squeeze(1)
     if mask.dim() == 2 and len(sizes) == 3 and mask.shape[0] == sizes[0]:
@@ -119,7 +119,7 @@ def as_mask(
     if mask.dim() != len(sizes) or not all(have == want or have == 1 for have, want in pairs):
         raise ValueError(
             f"mask must have shape ({letters}) = ({','.join(map(str, sizes))}), or broadcast to "
-            f"it; got {tuple(given.shape)}"
+            f"it; got {tuple(original.shape)}"
         )
     return mask.expand(*sizes)
 
@@ -127,7 +127,7 @@ def as_mask(
 def check_rows(
     name: str, value: Tensor, letter: str, size: int, leading: Sequence[str] = ()
 ) -> None:
-    """Rows of `size` values, under one of the `leading` lists of dimensions, or else under any."""
+    """Checks for rows of `size` values, under one of the `leading` lists of dimensions, or any."""
     check_tensor(name, value)
     ranks = [letters.count(",") + 2 for letters in leading]
     if value.dim() < 2 or (ranks and value.dim() not in ranks) or value.shape[-1] != size:
@@ -135,62 +135,6 @@ def check_rows(
         raise ValueError(
             f"{name} must have shape {shapes}, with {letter} = {size}; got {tuple(value.shape)}"
         )
-
-
-def check_grid_lstm(
-    x: Tensor,
-    x_vertical: Tensor | None,
-    weight_ih: Tensor,
-    weight_hh: Tensor,
-    bias: Tensor | None,
-    row_state: Tensor | None,
-    col_state: Tensor | None,
-) -> None:
-    check_lead("x", x, "B,R,S,C", (None,) * 4)
-    check_tensor("weight_ih", weight_ih)
-    check_tensor("weight_hh", weight_hh)
-    check_shape("weight_hh", weight_hh, "D,2,4H,2H", (None, 2, None, None))
-    B, R, S, C = x.shape
-    D, H = weight_hh.shape[0], weight_hh.shape[3] // 2
-    if not 1 <= D <= 4 or H < 1 or weight_hh.shape[2:] != (4 * H, 2 * H):
-        raise ValueError(
-            "weight_hh must have shape (D,2,4H,2H) with D from 1 to 4 and H at least 1; "
-            f"got {tuple(weight_hh.shape)}"
-        )
-    check_shape("weight_ih", weight_ih, "2,4H,C", (2, 4 * H, None))
-    if weight_ih.shape[2] != C:
-        raise ValueError(
-            f"x has shape (B,R,S,C) = {tuple(x.shape)}, but weight_ih takes "
-            f"C = {weight_ih.shape[2]} channels, in the last dimension"
-        )
-    check_like("weight_ih", weight_ih, "x", x)
-    check_like("weight_hh", weight_hh, "x", x)
-    for name, value, letters, sizes in (
-        ("x_vertical", x_vertical, "B,R,S,C", (B, R, S, C)),
-        ("bias", bias, "D,2,4H", (D, 2, 4 * H)),
-        ("row_state", row_state, "B,R,D,2H", (B, R, D, 2 * H)),
-        ("col_state", col_state, "B,S,D,2H", (B, S, D, 2 * H)),
-    ):
-        check_optional(name, value, letters, sizes, "x", x)
-
-
-def check_attention_grid_lstm(
-    projected: Tensor, alpha: Tensor, weight_hh: Tensor, indexed: bool
-) -> None:
-    check_lead("projected", projected, "B,R,S,2,2H", (None, None, None, 2, None))
-    _, R, S, _, width = projected.shape
-    B = None if indexed else projected.shape[0]
-    if width % 2:
-        raise ValueError(f"the last dimension of projected is 2H and must be even; got {width}")
-    check_tensor("alpha", alpha)
-    if alpha.dim() >= 4:
-        check_shape("alpha", alpha, "B,K,R,S", (B, None, R, S))
-    else:
-        check_shape("alpha", alpha, "B,R,S", (B, R, S))
-    check_tensor("weight_hh", weight_hh)
-    check_shape("weight_hh", weight_hh, "2,2H,2H", (2, width, width))
-    check_like("alpha", alpha, "projected", projected)
-    check_like("weight_hh", weight_hh, "projected", projected)
 
 
 def check_projection(x: Tensor, x_vertical: Tensor, weight_ih: Tensor) -> None:
@@ -202,38 +146,15 @@ def check_projection(x: Tensor, x_vertical: Tensor, weight_ih: Tensor) -> None:
 def check_state(state: object, letters: str, sizes: Sequence[int | None]) -> None:
     if not isinstance(state, tuple | list) or len(state) != 2:
         raise TypeError(f"state must be a pair of tensors, (h, c); got {type(state).__name__}")
-    for name, value in zip(_STATE, state, strict=True):
+    for name, value in zip(STATE_NAMES, state, strict=True):
         check_tensor(name, value)
         check_shape(name, value, letters, sizes)
-
-
-def check_lstm(
-    gates: int,
-    x: Tensor,
-    weight_ih: Tensor,
-    weight_hh: Tensor,
-    bias: Tensor | None,
-    *state: Tensor | None,
-) -> None:
-    check_lead("x", x, "B,T,C", (None,) * 3)
-    rows = f"{gates}H"
-    check_beside("weight_hh", weight_hh, f"{rows},H", (None, None), "x", x)
-    B, _, C = x.shape
-    H = weight_hh.shape[1]
-    if H < 1 or weight_hh.shape[0] != gates * H:
-        raise ValueError(
-            f"weight_hh must have shape ({rows},H) with H at least 1; got {tuple(weight_hh.shape)}"
-        )
-    check_beside("weight_ih", weight_ih, f"{rows},C", (gates * H, C), "x", x)
-    check_optional("bias", bias, rows, (gates * H,), "x", x)
-    for name, value in zip(_STATE, state, strict=True):
-        check_optional(name, value, "B,H", (B, H), "x", x)
 
 
 def _check_integers(
     name: str, value: Tensor, letters: str, sizes: Sequence[int], most: int, most_name: str
 ) -> None:
-    """A GPU checks their range itself, as in torch's indexing, so that the host need not wait."""
+    """Checks integers from 0 to `most`. A GPU checks its own, so that the host need not wait."""
     check_tensor(name, value)
     check_shape(name, value, letters, sizes)
     if value.dtype not in _INTEGERS and value.numel():
@@ -244,8 +165,8 @@ def _check_integers(
     rule = f"{name} must be from 0 to {most_name} = {most}"
     if not _is_on_the_host(value):
         assert_on_device(~outside.any(), rule)
-    elif len(found := value[outside]):
-        raise ValueError(f"{rule}; got {found[0].item()}")
+    elif len(wrong := value[outside]):
+        raise ValueError(f"{rule}; got {wrong[0].item()}")
 
 
 def _is_on_the_host(value: Tensor) -> bool:
@@ -253,41 +174,21 @@ def _is_on_the_host(value: Tensor) -> bool:
 
 
 def as_lengths(
-    given: Tensor | Sequence[int],
+    value: Tensor | Sequence[int],
     letters: str,
     sizes: Sequence[int],
     steps: int,
     device: torch.device,
 ) -> Tensor:
-    lengths = torch.tensor(given) if isinstance(given, list | tuple) else cast(Tensor, given)
+    lengths = torch.tensor(value) if isinstance(value, list | tuple) else cast(Tensor, value)
     _check_integers("lengths", lengths, letters, sizes, steps, "T")
     return lengths.to(device, torch.int64)
 
 
 def as_images(images: Tensor, rows: int, projected: Tensor) -> Tensor:
-    """Where they cannot be checked, they are clamped, so that no kernel reads out of bounds."""
+    """Checks indices of `projected`, and clamps them, since traced ones cannot be checked."""
     last = projected.shape[0] - 1
     if last < 0 < rows:
         raise ValueError("images names rows of projected, which has none")
     _check_integers("images", images, "B", (rows,), last, "len(projected) - 1")
     return images.to(projected.device, torch.int64).clamp(0, last)
-
-
-def check_adaptive_attention(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    weight: Tensor,
-    sentinel: Tensor | None,
-    sentinel_key: Tensor | None,
-) -> None:
-    check_lead("query", query, "B,Q,A", (None,) * 3)
-    B, Q, A = query.shape
-    check_beside("keys", keys, "B,N,A", (B, None, A), "query", query)
-    N = keys.shape[1]
-    check_beside("values", values, "B,N,E", (B, N, None), "query", query)
-    check_beside("weight", weight, "A", (A,), "query", query)
-    if (sentinel is None) != (sentinel_key is None):
-        raise ValueError("sentinel and sentinel_key must be given together, or neither of them")
-    check_optional("sentinel", sentinel, "B,Q,E", (B, Q, values.shape[2]), "query", query)
-    check_optional("sentinel_key", sentinel_key, "B,Q,A", (B, Q, A), "query", query)

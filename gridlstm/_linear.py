@@ -1,4 +1,4 @@
-"""F.linear and nn.Linear, on the cpu backend's product where it is the faster one."""
+"""`linear` and `Linear` are torch's, but take the cpu backend's product where that is faster."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         kernels = CpuKernels()
-        out = kernels.result((*x.shape[:-1], len(weight)), x.dtype, x.device)
+        out = kernels.empty_result((*x.shape[:-1], len(weight)), x.dtype, x.device)
         kernels.matmul(x.flatten(0, -2), weight.t(), out.flatten(0, -2), bias)
         return out
 
@@ -34,10 +34,10 @@ class _Product(torch.autograd.Function):
 
 
 def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """What does not fit is left to torch, which also has the words for what is wrong."""
-    given = [x, weight] if bias is None else [x, weight, bias]
+    """Tells whether the kernel takes these. The rest is left to torch and its error messages."""
+    tensors = [x, weight] if bias is None else [x, weight, bias]
     return (
-        all(t.is_cpu and t.dtype == x.dtype and t.numel() > 0 and _is_plain(t) for t in given)
+        all(t.is_cpu and t.dtype == x.dtype and t.numel() > 0 and _is_plain(t) for t in tensors)
         and x.dim() >= weight.dim() == 2
         and x.shape[-1] == weight.shape[1]
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))

@@ -1,4 +1,4 @@
-"""The ops as functions.
+"""These functions check their arguments, and run the ops.
 
 B is the batch, R rows, S columns, C the input size, H the hidden size, D directions, and K captions
 or beams per image. An axis of size 2 is horizontal, vertical. T is steps, Q queries per image, N
@@ -13,9 +13,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gridlstm import _checks, _fx, _ops
+from gridlstm import _checks, _fx
 from gridlstm._corners import as_corners, to_flips
-from gridlstm._ops.dispatch import dispatch
+from gridlstm._ops.adaptive_attention import AdaptiveAttention, check_adaptive_attention
+from gridlstm._ops.attention_grid_lstm import AttentionGridLstm, check_attention_grid_lstm
+from gridlstm._ops.core.dispatch import dispatch
+from gridlstm._ops.grid_lstm import GridLstm, check_grid_lstm
+from gridlstm._ops.sentinel_lstm import SentinelLstm, check_lstm
 from gridlstm._precision import autocast
 
 __all__ = [
@@ -75,9 +79,10 @@ def grid_lstm(
     """
     if _fx.is_traced(x, weight_hh):
         return _fx.record(grid_lstm, locals())
-    x, x_vertical, *rest = autocast(x, x_vertical, weight_ih, weight_hh, bias, row_state, col_state)
-    weight_ih, weight_hh, bias, row_state, col_state = rest
-    _checks.check_grid_lstm(x, x_vertical, weight_ih, weight_hh, bias, row_state, col_state)
+    x, x_vertical, weight_ih, weight_hh, bias, row_state, col_state = autocast(
+        x, x_vertical, weight_ih, weight_hh, bias, row_state, col_state
+    )
+    check_grid_lstm(x, x_vertical, weight_ih, weight_hh, bias, row_state, col_state)
     mask = _checks.as_mask(mask, "B,R,S", x.shape[:3], "x", x)
     _checks.check_choice("merge", merge, _checks.MERGES)
     directions = int(weight_hh.shape[0])
@@ -88,8 +93,9 @@ def grid_lstm(
     if mask is not None:  # a NaN would reach the gradient of weight_ih, as 0 * NaN
         x = x.where(mask[..., None], 0)
         x_vertical = None if x_vertical is None else x_vertical.where(mask[..., None], 0)
-    arguments = (x, x_vertical, *rest, mask, to_flips(corners), merge == "stack")
-    return dispatch(_ops.GRID_LSTM, arguments, backend, recompute)[0]
+    tensors = (x, x_vertical, weight_ih, weight_hh, bias, row_state, col_state, mask)
+    options = (to_flips(corners), merge == "stack")
+    return dispatch(GridLstm, tensors + options, backend, recompute)[0]
 
 
 def attention_grid_lstm(
@@ -132,14 +138,14 @@ def attention_grid_lstm(
     if _fx.is_traced(projected, alpha):
         return _fx.record(attention_grid_lstm, locals())
     projected, alpha, weight_hh = autocast(projected, alpha, weight_hh)
-    _checks.check_attention_grid_lstm(projected, alpha, weight_hh, images is not None)
+    check_attention_grid_lstm(projected, alpha, weight_hh, images is not None)
     if images is not None:
         images = _checks.as_images(images, alpha.shape[0], projected)
     _checks.check_choice("readout", readout, _checks.READOUTS)
     single = alpha.dim() == 3
     alpha = alpha[:, None] if single else alpha
     arguments = (projected, alpha, weight_hh, images, readout == "edges")
-    (out,) = dispatch(_ops.ATTENTION_GRID_LSTM, arguments, backend, recompute)
+    (out,) = dispatch(AttentionGridLstm, arguments, backend, recompute)
     return out.squeeze(1) if single else out
 
 
@@ -229,10 +235,10 @@ def _lstm(
     if state is not None:
         _checks.check_state(state, "B,H", (None, None))
     tensors = autocast(x, weight_ih, weight_hh, bias, *(state or (None, None)))
-    _checks.check_lstm(gates, *tensors)
+    check_lstm(gates, *tensors)
     if lengths is not None:
         lengths = _checks.as_lengths(lengths, "B", x.shape[:1], x.shape[1], x.device)
-    h, s, h_last, c_last = dispatch(_ops.SENTINEL_LSTM, (*tensors, lengths), backend)
+    h, s, h_last, c_last = dispatch(SentinelLstm, (*tensors, lengths), backend)
     return h, s, (h_last, c_last)
 
 
@@ -276,7 +282,7 @@ def adaptive_attention(
     if _fx.is_traced(query, keys):
         return _fx.record(adaptive_attention, locals())
     tensors = autocast(query, keys, values, weight, sentinel, sentinel_key)
-    _checks.check_adaptive_attention(*tensors)
+    check_adaptive_attention(*tensors)
     mask = _checks.as_mask(mask, "B,N", keys.shape[:2], "query", query)
-    context, alpha = dispatch(_ops.ADAPTIVE_ATTENTION, (*tensors, mask), backend)
+    context, alpha = dispatch(AdaptiveAttention, (*tensors, mask), backend)
     return context, alpha

@@ -1,18 +1,18 @@
-"""Dynamic spatial attention: equations 17-20 of the BiGrid paper."""
+"""Dynamic spatial attention gives each word its context: equations 17-20 of the BiGrid paper."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gridlstm import AttentionGridLSTM
-from gridlstm._model_ops import Attention, Linear, is_fused, is_linear, is_plain, spatial_attention
+from gridlstm._model_ops import Linear, is_fused, is_linear, is_plain, spatial_attention
 from gridlstm.models.config import BiGridConfig
-from gridlstm.models.tokens import Owners
+from gridlstm.models.tokens import CaptionSlots
 
 
 class Memory(NamedTuple):
-    """What attention needs of each image. None of it depends on the caption."""
+    """Holds what attention needs of each image. None of it depends on the caption."""
 
     values: Tensor  # (B,R*S,4H): the BiGrid's output
     keys: Tensor  # (B,R*S,A): the image's share of equation 17
@@ -43,9 +43,10 @@ class SpatialAttention(nn.Module):
             self.norm = nn.LayerNorm(4 * H) if config.context_norm else nn.Identity()
 
     def precompute(self, cells: Tensor, texts: Tensor | None = None) -> Memory:
-        """`cells` is (B,R,S,4H). Its h|c feeds the attention grid's rows, and h'|c' its columns.
+        """Makes the images' memory from the encoder's `cells` (B,R,S,4H).
 
-        `texts` (B,R,S,A) is projected once for each axis, and joins both those and the scores.
+        Their h|c feeds the attention grid's rows, and h'|c' its columns. `texts` (B,R,S,A) is
+        projected once for each axis, and joins both those and the scores.
         """
         scored, axes = cells, cells.chunk(2, -1)
         if texts is not None:
@@ -56,37 +57,47 @@ class SpatialAttention(nn.Module):
         projected = keys.new_empty(len(keys), 0) if self.grid is None else self.grid.project(*axes)
         return Memory(cells.flatten(1, 2), keys, projected)
 
-    def fused_arguments(self, memory: Memory) -> Attention | None:
-        """None where the layers must be called one by one."""
-        grid, score, (_, _, width) = self.grid, self.score, memory.values.shape
+    def can_fuse(self, memory: Memory) -> bool:
+        """Tells whether an op may read the layers' weights, in place of calling the layers."""
+        grid, (_, _, width) = self.grid, memory.values.shape
         if not is_fused(self.backend, memory.keys):
-            return None
-        if not is_linear(score, 1, memory.keys.shape[2], bias=self.outer_tanh):
-            return None
-        values = memory.values if self.soft_context else None
-        found = Attention(memory.keys, score.weight.squeeze(0), score.bias, values)
+            return False
+        if not is_linear(self.score, 1, memory.keys.shape[2], bias=self.outer_tanh):
+            return False
         if grid is None:
-            return found
+            return True
         if not is_plain(grid, AttentionGridLSTM) or 4 * grid.hidden_size != width:
-            return None
+            return False
         if grid.recompute or grid.backend != self.backend:
-            return None
-        found = found._replace(
-            projected=memory.projected, weight_hh=grid.weight_hh, edges=grid.readout == "edges"
-        )
+            return False
         norm = self.norm
-        if not (isinstance(norm, nn.LayerNorm) and is_plain(norm, nn.LayerNorm)):
-            return found if is_plain(norm, nn.Identity) else None
-        if norm.bias is None or norm.normalized_shape != (width,):
-            return None
-        return found._replace(norm_weight=norm.weight, norm_bias=norm.bias, eps=norm.eps)
+        if isinstance(norm, nn.LayerNorm) and is_plain(norm, nn.LayerNorm):
+            return norm.bias is not None and norm.normalized_shape == (width,)
+        return is_plain(norm, nn.Identity)
+
+    def fused_arguments(self, memory: Memory) -> dict[str, Any]:
+        """Returns the memory and the weights, as keywords of `spatial_attention` or `word_loop`."""
+        grid = self.grid
+        norm = self.norm if grid is not None and isinstance(self.norm, nn.LayerNorm) else None
+        return {
+            "keys": memory.keys,
+            "score_weight": self.score.weight.squeeze(0),
+            "score_bias": self.score.bias,
+            "values": memory.values if self.soft_context else None,
+            "projected": None if grid is None else memory.projected,
+            "weight_hh": None if grid is None else grid.weight_hh,
+            "edges": grid is not None and grid.readout == "edges",
+            "norm_weight": None if norm is None else norm.weight,
+            "norm_bias": None if norm is None else norm.bias,
+            "eps": 1e-5 if norm is None else norm.eps,
+        }
 
     def forward(
-        self, memory: Memory, output: Tensor | None = None, owners: Owners | None = None
+        self, memory: Memory, output: Tensor | None = None, slots: CaptionSlots | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The contexts v_t (M,4H) and their weights (M,R*S), for the decoder's outputs (M,A).
+        """Returns the contexts v_t (M,4H) and their weights (M,R*S), for decoder outputs (M,A).
 
-        Without `owners`, every image has as many of the M rows, in order. Without outputs, it has
+        Without `slots`, every image has as many of the M rows, in order. Without outputs, it has
         one, whose weights are uniform.
         """
         B, cells, _ = memory.keys.shape
@@ -95,28 +106,29 @@ class SpatialAttention(nn.Module):
             soft = memory.values.mean(1) if self.soft_context else None
             return self._context(memory, soft, alpha, None), alpha
         query, K = self.query(output), len(output) // max(B, 1)
-        every = torch.arange(B, device=query.device)[:, None]
-        images = every.expand(B, K).flatten() if owners is None else owners.images
+        image_ids = torch.arange(B, device=query.device)[:, None]
+        images = image_ids.expand(B, K).flatten() if slots is None else slots.images
         if query.shape != (len(images), memory.keys.shape[2]):
             shape = (len(images), memory.keys.shape[2])
             raise ValueError(f"the queries must have shape {shape}; got {tuple(query.shape)}")
-        if fused := self.fused_arguments(memory):
-            return spatial_attention(fused, query, images, backend=self.backend)
+        if self.can_fuse(memory):
+            arguments = self.fused_arguments(memory)
+            return spatial_attention(**arguments, images=images, query=query, backend=self.backend)
 
         # No memory is copied for a caption: the scores are taken for all of an image's slots.
-        if owners is not None:
-            K = owners.per_image
-            query = query.new_zeros(B * K, query.shape[1]).index_copy_(0, owners.slots, query)
+        if slots is not None:
+            K = slots.per_image
+            query = query.new_zeros(B * K, query.shape[1]).index_copy_(0, slots.rows, query)
 
-        def own(by_image: Tensor) -> Tensor:
+        def by_caption(by_image: Tensor) -> Tensor:
             rows = by_image.flatten(0, 1)
-            return rows if owners is None else rows.index_select(0, owners.slots)
+            return rows if slots is None else rows.index_select(0, slots.rows)
 
         hidden = (memory.keys[:, None] + query.unflatten(0, (B, K))[:, :, None]).tanh_()
         scores = self.score(hidden).squeeze(3)
         alpha = (scores.tanh() if self.outer_tanh else scores).softmax(2)  # equations 17 and 18
-        soft = own(torch.bmm(alpha, memory.values)) if self.soft_context else None
-        alpha = own(alpha)
+        soft = by_caption(torch.bmm(alpha, memory.values)) if self.soft_context else None
+        alpha = by_caption(alpha)
         return self._context(memory, soft, alpha, images), alpha
 
     def _context(

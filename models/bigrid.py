@@ -18,13 +18,12 @@ from gridlstm.models.forward_decoder import ForwardDecoder
 from gridlstm.models.layers import Dropout, parent_rows, standardize, tied_embedding
 from gridlstm.models.regions import RegionTexts
 from gridlstm.models.tokens import PackedCaptions
-from gridlstm.models.word_loop import WordLoop
 
 _ENCODER_GAIN = 0.1  # at first, of a residual BiGrid
 
 
 class DecodingState(NamedTuple):
-    """B images with K captions each. The captions of an image share its memory."""
+    """Holds B images with K captions each. The captions of an image share its memory."""
 
     memory: Memory
     prefix: Any  # the decoder's own state, of B*K rows
@@ -87,7 +86,7 @@ class BiGridCaptioner(SceneModel):
         self.dropout = Dropout(config.dropout)
 
     def encode(self, features: Tensor, regions: RegionTexts | None = None) -> tuple[Memory, Tensor]:
-        """Each image's memory for attention, and its scene vector."""
+        """Returns each image's memory for attention, and its scene vector."""
         features, norm = self._checked(features), self.config.feature_norm
         texts = self._texts(regions, *features.shape[:3]) if self.config.region_texts else None
         inputs = self.cell_inputs(standardize(features) if norm else features)
@@ -110,7 +109,7 @@ class BiGridCaptioner(SceneModel):
         return regions.on_grid(self.embedding.weight, rows, cols)
 
     def _logits(self, output: Tensor, context: Tensor) -> Tensor:
-        """Equation 27."""
+        """Scores every word of the vocabulary (equation 27)."""
         if self.context_output is not None:
             output = output + self.context_output(context)
         return linear(
@@ -121,12 +120,11 @@ class BiGridCaptioner(SceneModel):
         self, features: Tensor, captions: PackedCaptions, regions: RegionTexts | None = None
     ) -> Tensor:
         memory, scene = self.encode(features, regions)
-        total = len(captions.images)
-        inputs = torch.cat(
-            [scene.index_select(0, captions.images), self.embedding(captions.inputs)]
-        )
-        outputs, contexts = self.decoder(inputs, WordLoop(self.attention, memory, captions))
-        return self._logits(outputs[total:], contexts[total:])
+        scenes, words = scene.index_select(0, captions.images), self.embedding(captions.inputs)
+        inputs = torch.cat([scenes, words])
+        outputs, contexts = self.decoder(inputs, captions, self.attention, memory)
+        # The scene vector's position predicts no word.
+        return self._logits(outputs[len(scenes) :], contexts[len(scenes) :])
 
     def start(self, features: Tensor, regions: RegionTexts | None = None) -> DecodingState:
         memory, scene = self.encode(features, regions)

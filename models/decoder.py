@@ -1,4 +1,7 @@
-"""The two-layer bidirectional LSTM of the BiGrid paper (equations 21-26).
+"""The BiGrid paper decodes with a two-layer bidirectional LSTM (equations 21-26).
+
+Each direction of each layer has the gates W u + U h + V v + b. The lower layer's u is the word, and
+it has no v. The upper layer's u is the lower one's output, and v is the attention's context.
 
 A right-to-left LSTM over a whole caption would see the word that it must predict. So each prefix is
 a sequence of its own, and only the output at its last position is used. There, the upper layer's
@@ -9,14 +12,17 @@ the same for all longer prefixes, which lets training advance them together.
 """
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from gridlstm._model_ops import Linear, lstm_cell, packed_lstm
+from gridlstm._model_ops import Linear, lstm_state, packed_lstm
+from gridlstm.models.attention import Memory, SpatialAttention
 from gridlstm.models.layers import Dropout
 from gridlstm.models.prefixes import History, Lockstep, Prefixes
-from gridlstm.models.word_loop import WordLoop
+from gridlstm.models.tokens import PackedCaptions, position_counts
+from gridlstm.models.upper_layer import upper_layer
 
 
 class BidirectionalDecoder(nn.Module):
@@ -35,25 +41,42 @@ class BidirectionalDecoder(nn.Module):
         self.dropout, self.backend = Dropout(dropout), backend
 
     def _lower_gates(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        """Of the left-to-right LSTM, and of the other."""
-        shared = self.lower_input(self.dropout(inputs))
-        return (shared + self.lower_bias.to(shared.dtype)[:, None]).unbind(0)
+        """Returns W u + b for the left-to-right LSTM, and for the right-to-left one."""
+        W_u = self.lower_input(self.dropout(inputs))
+        return (W_u + self.lower_bias.to(W_u.dtype)[:, None]).unbind(0)
 
-    def forward(self, inputs: Tensor, loop: WordLoop) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, inputs: Tensor, captions: PackedCaptions, attention: SpatialAttention, memory: Memory
+    ) -> tuple[Tensor, Tensor]:
         """Runs every prefix of every caption in lockstep.
 
         `inputs` is packed by position, and a row also names the prefix that ends there. Returns
         each prefix's output and its last context.
         """
-        counts, captions, words, mirrored = Lockstep.of(loop.counts, inputs.device)
+        counts = position_counts(captions)
+        prefixes = Lockstep.of(counts, inputs.device)
+        lower_output = self._lower_layer(inputs, counts, prefixes)
+        return upper_layer(
+            W_u=self.upper_input(self.dropout(lower_output)),
+            U=self.upper_forward,
+            V=self.upper_context,
+            attention=attention,
+            memory=memory,
+            captions=captions,
+            prefix_captions=prefixes.captions,
+            prefix_counts=prefixes.counts,
+        )
+
+    def _lower_layer(self, inputs: Tensor, counts: Sequence[int], prefixes: Lockstep) -> Tensor:
+        """Returns the sum of the two directions' h, at every position of every prefix."""
         lstm = functools.partial(packed_lstm, backend=self.backend)
+        words, mirrored = prefixes.words, prefixes.mirrored
         rightward, leftward = self._lower_gates(inputs)
-        rightward, _ = lstm(rightward, self.lower_forward, loop.counts)
-        backwards = words.index_select(0, mirrored)
-        leftward, _ = lstm(leftward, self.lower_backward, counts, rows=backwards)
-        below = rightward.index_select(0, words).add_(leftward.index_select(0, mirrored))
-        shared = self.upper_input(self.dropout(below))
-        return loop(self.upper_context, self.upper_forward, shared, captions, counts)
+        # From left to right, all prefixes of a caption share their states.
+        rightward, _ = lstm(rightward, self.lower_forward, counts)
+        reversed_words = words.index_select(0, mirrored)
+        leftward, _ = lstm(leftward, self.lower_backward, prefixes.counts, rows=reversed_words)
+        return rightward.index_select(0, words).add_(leftward.index_select(0, mirrored))
 
     def extend(
         self, prefixes: Prefixes | None, inputs: Tensor, context: Tensor
@@ -62,19 +85,19 @@ class BidirectionalDecoder(nn.Module):
         N, lstm = len(inputs), functools.partial(packed_lstm, backend=self.backend)
         history, earlier, state = prefixes or (History(), None, None)
         rightward, leftward = self._lower_gates(inputs)
-        upper_rightward, upper_leftward = self.upper_context(context).chunk(2, 1)
+        V_v_rightward, V_v_leftward = self.upper_context(context).chunk(2, 1)
         h, state = lstm(rightward, self.lower_forward, [N], state=state)
         rows = torch.arange(len(history), len(history) + N, device=h.device)[None]
-        history = history.extended(leftward, h, upper_rightward)
+        history = history.extended(leftward, h, V_v_rightward)
         rows = rows if earlier is None else torch.cat([earlier, rows])
 
         # The new word changes the lower layer's output at every position, and so all above it.
-        (leftward, rightward, upper_rightward), counts = history.tensors, [N] * len(rows)
+        (leftward, rightward, V_v_rightward), counts = history.tensors, [N] * len(rows)
         leftward, _ = lstm(leftward, self.lower_backward, counts, rows=rows.flip(0).flatten())
-        below = leftward.unflatten(0, rows.shape).flip(0).add_(rightward[rows]).flatten(0, 1)
-        shared = self.upper_input(self.dropout(below))
-        gates = upper_rightward.index_select(0, rows.flatten()).add_(shared)
+        lower_output = leftward.unflatten(0, rows.shape).flip(0).add_(rightward[rows])
+        W_u = self.upper_input(self.dropout(lower_output.flatten(0, 1)))
+        gates = V_v_rightward.index_select(0, rows.flatten()).add_(W_u)
         h, _ = lstm(gates, self.upper_forward, counts)
         last = slice(len(h) - N, None)
-        output = h[last] + lstm_cell(shared[last] + upper_leftward)[0]
+        output = h[last] + lstm_state(W_u[last] + V_v_leftward)[0]
         return output, Prefixes(history, rows, state)

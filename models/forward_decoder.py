@@ -1,11 +1,13 @@
-"""The BiGrid paper's two-layer decoder without its right-to-left LSTMs: "LSTM2" in its Table 1."""
+"""This decoder is the BiGrid paper's without its right-to-left LSTMs: "LSTM2" in its Table 1."""
 
 import torch
 from torch import Tensor, nn
 
 from gridlstm._model_ops import Linear
+from gridlstm.models.attention import Memory, SpatialAttention
 from gridlstm.models.layers import LayerStates, LSTMLayer
-from gridlstm.models.word_loop import WordLoop
+from gridlstm.models.tokens import PackedCaptions, position_counts
+from gridlstm.models.upper_layer import upper_layer
 
 
 class ForwardDecoder(nn.Module):
@@ -17,11 +19,21 @@ class ForwardDecoder(nn.Module):
         self.upper = LSTMLayer(size, dropout, backend)
         self.upper_context = Linear(context_size, 4 * size, bias=False, backend=backend)
 
-    def forward(self, inputs: Tensor, loop: WordLoop) -> tuple[Tensor, Tensor]:
-        """A caption's prefixes share every state, so each caption is one."""
-        gates = self.upper.gates(self.lower(inputs, loop.counts))
-        captions = torch.arange(loop.counts[0], device=inputs.device)
-        return loop(self.upper_context, self.upper.recurrent, gates, captions, loop.counts)
+    def forward(
+        self, inputs: Tensor, captions: PackedCaptions, attention: SpatialAttention, memory: Memory
+    ) -> tuple[Tensor, Tensor]:
+        """Runs each caption as one sequence, since its prefixes share every state."""
+        counts = position_counts(captions)
+        return upper_layer(
+            W_u=self.upper.gates(self.lower(inputs, counts)),
+            U=self.upper.recurrent,
+            V=self.upper_context,
+            attention=attention,
+            memory=memory,
+            captions=captions,
+            prefix_captions=torch.arange(counts[0], device=inputs.device),
+            prefix_counts=counts,
+        )
 
     def extend(
         self, prefixes: LayerStates | None, inputs: Tensor, context: Tensor

@@ -17,7 +17,7 @@ from gridlstm.models.layers import (
     tied_embedding,
 )
 from gridlstm.models.regions import RegionTexts
-from gridlstm.models.tokens import PackedCaptions
+from gridlstm.models.tokens import PackedCaptions, position_counts
 
 
 class LSTMState(NamedTuple):
@@ -79,7 +79,7 @@ class LSTMCaptioner(SceneModel):
         self, features: Tensor, captions: PackedCaptions, regions: RegionTexts | None = None
     ) -> Tensor:
         features, total = self._checked(features), len(captions.images)
-        counts = (total, *captions.counts)
+        counts = position_counts(captions)
         scene = self._scene_vector(features, self.config.feature_norm)
         inputs = [scene.index_select(0, captions.images), self.embedding(captions.inputs)]
         outputs = self.lower(torch.cat(inputs), counts)

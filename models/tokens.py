@@ -1,4 +1,4 @@
-"""The reserved words, and captions laid out for training."""
+"""Names the reserved words, and lays out captions for training."""
 
 import collections
 import dataclasses
@@ -17,7 +17,7 @@ _TOLERATED_COST = 1.25  # times that of the best groups: below it, every image s
 
 
 def moved(device: torch.device | str, *tensors: Tensor) -> list[Tensor]:
-    """The host need not wait for a copy, unless the copy is its own to read."""
+    """Copies tensors to a device. The host does not wait for a copy to a GPU."""
     non_blocking = torch.device(device).type == "cuda"
     return [tensor.to(device, non_blocking=non_blocking) for tensor in tensors]
 
@@ -43,19 +43,19 @@ def for_groups(by_image: Tensor, groups: Tensor) -> Tensor:
     return wide.index_select(0, groups).to(by_image.dtype)
 
 
-class Owners(NamedTuple):
-    """Whose some captions are."""
+class CaptionSlots(NamedTuple):
+    """Places each caption in a table that has K rows, or slots, for every image."""
 
-    images: Tensor  # of each
-    per_image: int  # K, the most of any image
-    slots: Tensor  # each one's row, among K for every image
+    images: Tensor  # the image of each caption
+    per_image: int  # K, the most captions of any image
+    rows: Tensor  # the row of each caption
 
-    def first(self, count: int) -> "Owners":
-        return Owners(self.images[:count], self.per_image, self.slots[:count])
+    def first(self, count: int) -> "CaptionSlots":
+        return CaptionSlots(self.images[:count], self.per_image, self.rows[:count])
 
 
 class PaddedCaptions(NamedTuple):
-    """K captions an image, of T positions each, for models that never copy an image's features."""
+    """Holds K captions an image, of T positions each, for models that never copy features."""
 
     inputs: Tensor  # (B,K,T)
     lengths: Tensor  # (B,K); 0 where an image has fewer captions
@@ -64,7 +64,7 @@ class PaddedCaptions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PackedCaptions:
-    """Captions without padding, longest first, position by position, as in a PackedSequence.
+    """Holds captions without padding, longest first and by position, as a PackedSequence does.
 
     The captions that reach a position are the first `counts[position]`, so a decoder drops the
     finished ones by slicing. The counts stay on the host, and never cause a wait for the device.
@@ -90,39 +90,39 @@ class PackedCaptions:
     def pack(
         cls, captions: Sequence[Sequence[Sequence[int]]], device: torch.device | str = "cpu"
     ) -> "PackedCaptions":
-        """`captions[image]` lists that image's captions, each as word ids without START or END."""
-        flat = [(image, words) for image, own in enumerate(captions) for words in own]
+        """Packs each image's list of captions, which are word ids without START or END."""
+        flat = [(image, words) for image, texts in enumerate(captions) for words in texts]
         if not flat:
             raise ValueError("captions must hold at least one caption")
-        order = sorted(range(len(flat)), key=lambda at: -len(flat[at][1]))
-        rows = [[START, *flat[at][1], END] for at in order]
+        order = sorted(range(len(flat)), key=lambda i: -len(flat[i][1]))
+        rows = [[START, *flat[i][1], END] for i in order]
         steps = [
             [row[t : t + 2] for row in rows if len(row) > t + 1] for t in range(len(rows[0]) - 1)
         ]
         inputs, targets = torch.tensor([pair for step in steps for pair in step], device=device).t()
         counters, sizes = [itertools.count() for _ in captions], list(map(len, captions))
-        owners = [flat[at][0] for at in order]
+        images = [flat[i][0] for i in order]
         most, K = max(sizes), _group_size(sizes)
         groups = [image for image, size in enumerate(sizes) for _ in range(0, size, K)]
         return cls(
-            torch.tensor(owners, device=device),
+            torch.tensor(images, device=device),
             inputs,
             targets,
             counts=tuple(map(len, steps)),
             order=tuple(order),
             most_per_image=most,
-            ranks=torch.tensor([next(counters[image]) for image in owners], device=device),
+            ranks=torch.tensor([next(counters[image]) for image in images], device=device),
             group_size=K,
             groups=torch.tensor(groups, device=device) if most > K else None,
         )
 
     def to(self, device: torch.device | str) -> "PackedCaptions":
         tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
-        there: dict[str, Any] = dict(zip(tensors, moved(device, *tensors.values()), strict=True))
-        return dataclasses.replace(self, **there)
+        copies: dict[str, Any] = dict(zip(tensors, moved(device, *tensors.values()), strict=True))
+        return dataclasses.replace(self, **copies)
 
     def bucketed(self) -> "PackedCaptions":
-        """Padded, so that few `counts` cover a data set. The padding's targets are IGNORED.
+        """Pads the captions, so that few `counts` cover a data set. New targets are IGNORED.
 
         The longest eighth, the rest of the longer half, and the shorter half each get one length.
         The longest grows by one position at most.
@@ -136,7 +136,7 @@ class PackedCaptions:
             counts += [end] * (min(length + -length % _LENGTH_STEP, most) - len(counts))
         starts = [0, *itertools.accumulate(counts)]
         pairs = zip(starts, self.counts, strict=False)
-        places = torch.cat([torch.arange(at, at + n, device=self.inputs.device) for at, n in pairs])
+        places = torch.cat([torch.arange(i, i + n, device=self.inputs.device) for i, n in pairs])
         inputs, targets = (
             words.new_full((starts[-1],), filler).index_copy_(0, places, words)
             for words, filler in ((self.inputs, END), (self.targets, IGNORED))
@@ -162,20 +162,25 @@ class PackedCaptions:
         if self.groups is None:
             return None, self
         K, first_groups = self.group_size, torch.searchsorted(self.groups, self.images)
-        own_groups, ranks = first_groups + self.ranks // K, self.ranks % K
+        caption_groups, ranks = first_groups + self.ranks // K, self.ranks % K
         return self.groups, dataclasses.replace(
-            self, images=own_groups, most_per_image=K, ranks=ranks, groups=None
+            self, images=caption_groups, most_per_image=K, ranks=ranks, groups=None
         )
 
-    def owners(self) -> Owners:
+    def slots(self) -> CaptionSlots:
         K = self.most_per_image
-        return Owners(self.images, K, self.images * K + self.ranks)
+        return CaptionSlots(self.images, K, self.images * K + self.ranks)
 
     def padded(self, images: int) -> PaddedCaptions:
-        """The inputs by image, for a batch of so many. Nothing is copied from the host."""
-        (_, K, rows), T = self.owners(), len(self.counts)
+        """Lays out the inputs by image, for a batch of so many. Nothing is copied from the host."""
+        (_, K, rows), T = self.slots(), len(self.counts)
         cells = rows * T + torch.arange(T, device=rows.device)[:, None]
         places = torch.cat([step[:count] for step, count in zip(cells, self.counts, strict=True)])
         inputs = self.inputs.new_full((images * K * T,), END).index_copy_(0, places, self.inputs)
         lengths = torch.zeros_like(inputs).index_fill_(0, places, 1).view(images, K, T).sum(2)
         return PaddedCaptions(inputs.view(images, K, T), lengths, places)
+
+
+def position_counts(captions: PackedCaptions) -> list[int]:
+    """Counts the captions at each position, in a model whose position 0 reads the scene vector."""
+    return [len(captions.images), *captions.counts]

@@ -35,7 +35,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _without_first_use_checks(monkeypatch):
     """The tests make their own comparisons, and forbid the reference while a backend runs."""
-    monkeypatch.setattr("gridlstm._ops.first_use.CHECKED_DEVICES", ())
+    monkeypatch.setattr("gridlstm._ops.core.first_use.CHECKED_DEVICES", ())
 
 
 @pytest.fixture

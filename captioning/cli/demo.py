@@ -1,4 +1,4 @@
-"""The whole job in small, with nothing to download: draw, prepare, train, caption and time."""
+"""`gridlstm demo` draws scenes, prepares them, trains, captions and times, with no download."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -57,4 +57,5 @@ def _print_speed(device: torch.device) -> None:
         return
     logger.info("Timing the layer")
     print("BiGridLSTM at the paper's size (batch 50, 7x7, input 256, hidden 128):")
-    print(speed.describe(speed.compare("grid_lstm", Workload(images=50), device, [fused])))
+    times = speed.time_op("grid_lstm", Workload(images=50), "float32", device, [fused])
+    print(speed.describe(times))

@@ -1,8 +1,10 @@
-"""What is installed, which backends run, whether they agree with the reference, and how fast."""
+"""`gridlstm doctor` lists what is installed, and checks and times each backend that can run."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,14 +12,15 @@ import torch
 import gridlstm
 from gridlstm._diagnostics import (
     BACKENDS,
-    PREFERRED,
-    Finding,
     Workload,
-    allows_tf32,
-    examine_in_child,
+    choose_auto,
+    compare_with_reference,
     instruction_set,
-    precision_name,
+    median_seconds,
     requested_backend,
+    run_in_child,
+    sample_call,
+    sample_names,
     thread_count,
     why_unusable,
 )
@@ -28,6 +31,14 @@ _CPU = torch.device("cpu")
 _FOR_THE_INTERPRETER = Workload(2, 2, 2, 3, 7, 18, 2, words=2, attention_size=9)
 
 
+@dataclasses.dataclass(frozen=True)
+class BackendReport:
+    usable: bool
+    passed: bool
+    reason: str | None = None  # why it is not usable, or did not pass
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)  # of each op, with backward
+
+
 def _version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
@@ -35,14 +46,30 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _examine(backend: str, device: torch.device) -> Finding:
-    if device.type != "cuda":  # there, even asking is left to the child
-        if reason := why_unusable(backend, device):
-            return Finding(False, False, reason)
-        if backend == "triton":
-            return examine_in_child(backend, device, _FOR_THE_INTERPRETER, timed=False)
-    precision = precision_name(torch.float32, allows_tf32(device))
-    return examine_in_child(backend, device, Workload(precision=precision))
+def _check_in_child(
+    device: torch.device, backend: str, sizes: Workload, timed: bool
+) -> Iterator[BackendReport]:
+    if reason := why_unusable(backend, device):
+        yield BackendReport(False, False, reason)
+        return
+    samples = [sample_call(name, sizes, device) for name in sample_names()]
+    reason = compare_with_reference(backend, samples)
+    seconds: dict[str, float] = {}
+    for sample in samples if timed and not reason else ():
+        work = functools.partial(sample.with_backward, backend)
+        seconds |= median_seconds({sample.name: work}, device)
+    yield BackendReport(True, not reason, reason, seconds)
+
+
+def check_backend(backend: str, device: torch.device, sizes: Workload) -> BackendReport:
+    """Compares every op with the reference and times it, where a crash or a hang does no harm."""
+    # On a GPU, even asking is left to the child.
+    if device.type != "cuda" and (reason := why_unusable(backend, device)):
+        return BackendReport(False, False, reason)
+    is_interpreted = backend == "triton" and device.type != "cuda"
+    sizes = _FOR_THE_INTERPRETER if is_interpreted else sizes
+    reports, failure = run_in_child(_check_in_child, device, backend, sizes, not is_interpreted)
+    return BackendReport(True, False, failure) if failure else reports[0]
 
 
 def diagnose(device: torch.device) -> dict[str, Any]:
@@ -50,21 +77,20 @@ def diagnose(device: torch.device) -> dict[str, Any]:
     with progress_bar("Checking the backends", len(BACKENDS)) as advance:
         for name in BACKENDS:
             place = _CPU if name == "cpu" else device
-            backends[name] = {"device": str(place), **dataclasses.asdict(_examine(name, place))}
+            report = check_backend(name, place, Workload())
+            backends[name] = {"device": str(place), **dataclasses.asdict(report)}
             advance(1)
     if backends["cpu"]["passed"]:
         backends["cpu"]["instruction_set"] = instruction_set()
         backends["cpu"]["threads"] = thread_count()
     auto = requested_backend("auto")
     if auto == "auto":
-        auto = next(
-            (n for n in PREFERRED.get(device.type, ()) if backends[n]["passed"]), "reference"
-        )
+        auto = choose_auto(device, lambda name: backends[name]["reason"])
     return {
         "versions": {"gridlstm": gridlstm.__version__, "python": platform.python_version()}
         | {package: _version(package) for package in _PACKAGES},
         "system": f"{platform.system()} {platform.machine()}",
-        "gpus": [torch.cuda.get_device_name(at) for at in range(torch.cuda.device_count())],
+        "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
         "backends": backends,
         "auto": auto,
         "advice": _advice(backends, auto),
@@ -72,7 +98,7 @@ def diagnose(device: torch.device) -> dict[str, Any]:
 
 
 def _advice(backends: dict[str, Any], auto: str) -> str | None:
-    """Nothing is stored, so a faster backend has to be asked for."""
+    """Suggests a faster backend. It has to be asked for, since nothing is stored."""
     if not (auto == "triton" and backends["cuda"]["passed"] and backends["triton"]["passed"]):
         return None
     cuda, triton = (sum(backends[name]["seconds"].values()) for name in ("cuda", "triton"))
@@ -82,7 +108,7 @@ def _advice(backends: dict[str, Any], auto: str) -> str | None:
 
 
 def is_healthy(report: dict[str, Any]) -> bool:
-    """A missing backend only costs speed. One that crashes or gives wrong results is a fault."""
+    """Tells whether every usable backend passed. A missing one only costs speed."""
     return all(backend["passed"] for backend in report["backends"].values() if backend["usable"])
 
 
@@ -96,7 +122,7 @@ def _describe_backend(backend: dict[str, Any]) -> str:
 
 
 def _describe_times(backends: dict[str, Any]) -> list[str]:
-    """A table with a row for each op, and a column for each backend that was timed."""
+    """Makes a table with a row for each op, and a column for each backend that was timed."""
     timed = {name: backend["seconds"] for name, backend in backends.items() if backend["seconds"]}
     if not timed:
         return []

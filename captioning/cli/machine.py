@@ -1,4 +1,4 @@
-"""Commands that try out this machine."""
+"""These commands try out this machine: `demo`, `doctor` and `bench`."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from gridlstm._diagnostics import Workload
+from gridlstm._diagnostics import Workload, sample_names
 from gridlstm.captioning.cli import doctor as diagnosis
 from gridlstm.captioning.cli import speed
 from gridlstm.captioning.cli.demo import demonstrate
@@ -44,7 +44,7 @@ def _size(text: str, maximum: int | None = None) -> object:
 
 @app.command()
 def bench(
-    op: Annotated[str, Option(help=f"One of {', '.join(Workload.ops)}.")] = "grid_lstm",
+    op: Annotated[str, Option(help=f"One of {', '.join(sample_names())}.")] = "grid_lstm",
     batch: Annotated[int, _size("Images, or captions for the LSTM.")] = 50,
     rows: Annotated[int, _size("Of the grid, whose cells are also attention's regions.")] = 7,
     cols: Annotated[int | None, _size("As many as rows by default.")] = None,
@@ -58,8 +58,9 @@ def bench(
 ) -> None:
     """Time one op at one size, on each fused backend and in eager PyTorch."""
     sizes = (batch, batch, rows, cols or rows, input_size, hidden_size, directions)
-    workload = Workload(*sizes, precision, words=words, attention_size=input_size)
-    times = speed.compare(op, workload, choose_device(device))
+    workload = Workload(*sizes, words=words, attention_size=input_size)
+    chosen = choose_device(device)
+    times = speed.time_op(op, workload, precision, chosen, speed.usable_backends(chosen))
     if as_json:
         print_json(times)
     else:

@@ -9,11 +9,13 @@ from gridlstm._diagnostics import (
     PREFERRED,
     TOLERANCE,
     Workload,
+    compare_with_reference,
     dtype_of,
-    fault,
+    is_out_of_memory,
     matmul_precision,
     median_seconds,
     sample_call,
+    sample_names,
     why_unusable,
 )
 from gridlstm.captioning.errors import UserError
@@ -22,41 +24,42 @@ from gridlstm.captioning.progress import logger
 Times = dict[str, dict[str, float]]  # for each measure, each backend's seconds
 
 
-def _usable(device: torch.device) -> list[str]:
+def usable_backends(device: torch.device) -> list[str]:
+    """Lists the fused backends that can run on the device, and warns of the others."""
     reasons = {name: why_unusable(name, device) for name in PREFERRED.get(device.type, ())}
     for name, reason in reasons.items():
         if reason:
             logger.warning(f"The {name} backend cannot run: {reason}")
+    if all(reasons.values()):
+        raise UserError(f"no fused backend runs on {device}, so there is none to time")
     return [name for name, reason in reasons.items() if not reason]
 
 
-def compare(
-    op: str, workload: Workload, device: torch.device, backends: Sequence[str] | None = None
+def time_op(
+    op: str, sizes: Workload, precision: str, device: torch.device, backends: Sequence[str]
 ) -> Times:
-    """A backend is timed only once its results are right. By default, all that can run here are."""
-    for name, value, known in (
-        ("op", op, Workload.ops),
-        ("precision", workload.precision, TOLERANCE),
-    ):
-        if value not in known:
-            raise UserError(f"--{name} must be one of {', '.join(known)}; got {value!r}")
-    fused = _usable(device) if backends is None else backends
-    if not fused:
-        raise UserError(f"no fused backend runs on {device}, so there is none to time")
+    """Times the op on these backends and on the reference, once their results are right."""
+    for flag, value, choices in (("op", op, sample_names()), ("precision", precision, TOLERANCE)):
+        if value not in choices:
+            raise UserError(f"--{flag} must be one of {', '.join(choices)}; got {value!r}")
     try:
-        call = sample_call(op, workload).to(device, dtype_of(workload.precision))
-        with matmul_precision(workload.precision):
-            for backend in fused:
-                if found := fault(call, backend, TOLERANCE[workload.precision]):
-                    raise UserError(f"on the {backend} backend, {found}. See `gridlstm doctor`")
+        sample = sample_call(op, sizes, device, dtype_of(precision))
+        with matmul_precision(precision):
+            for backend in backends:
+                if failure := compare_with_reference(backend, [sample]):
+                    raise UserError(
+                        f"the {backend} backend failed: {failure}. See `gridlstm doctor`"
+                    )
+            measures = {"forward": sample.forward, "with backward": sample.with_backward}
             return {
                 measure: median_seconds(
-                    {name: functools.partial(work, name) for name in (*fused, "reference")}, device
+                    {name: functools.partial(run, name) for name in (*backends, "reference")},
+                    device,
                 )
-                for measure, work in {"forward": call.forward, "with backward": call.run}.items()
+                for measure, run in measures.items()
             }
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise UserError(f"these sizes do not fit in the memory of {device}") from error
 

@@ -10,7 +10,8 @@ import torch
 from gridlstm import BackendError, resolve_backend
 from gridlstm._diagnostics import (
     BACKENDS,
-    PREFERRED,
+    CHECKED_DEVICES,
+    choose_auto,
     is_out_of_memory,
     multiplies_bfloat16,
     requested_backend,
@@ -22,94 +23,73 @@ from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import logger
 from gridlstm.captioning.runs.run import Run
 from gridlstm.captioning.training import graphs
-from gridlstm.captioning.training.batches import Batches, MicroBatch
+from gridlstm.captioning.training.batches import Batches
 from gridlstm.captioning.training.trial import Trial, try_backend
-
-# The CPU kernels are tested wherever the tests run. A GPU's may never have met this hardware.
-CHECKED_DEVICES = ("cuda",)
 
 
 def choose_backend(run: Run, data: Data, device: torch.device, backend: str) -> Run:
-    """The run with the backend that it will train on, and with a precision in place of "auto".
+    """Returns the run with the backend that it will train on, and a precision in place of "auto".
 
-    That is the one that the user named; else the one that the run has used; else the best here.
+    That is the one that the user named; else the one that the run has used; else that of "auto".
     This process stays off the GPU until the trials are over, since it may admit only one.
     """
-    named, trials = requested_backend(backend), _Trials(run, data, device)
-    has_trials = device.type in CHECKED_DEVICES and run.model_class is None  # a child lacks it
-    if (known := run.backend if named == "auto" else named) in BACKENDS:
-        if has_trials and graphs.serve(run.recipe.training, device, epoch=1):
-            reason = trials.why_not(known)
+    requested = requested_backend(backend)
+    # A child process could not import a user's own model class.
+    has_trials = device.type in CHECKED_DEVICES and run.model_class is None
+    trial = functools.cache(functools.partial(_run_trial, run, data, device))
+
+    if (pinned := run.backend if requested == "auto" else requested) in BACKENDS:
+        if has_trials and graphs.use_cuda_graphs(run.recipe.training, device, epoch=1):
+            outcome = trial(pinned)
         else:
-            reason = why_unusable(known, open_device(device))
-        if reason is None:
-            return trials.run_on(known)
-        if named != "auto":
-            raise BackendError(f"the {named} backend cannot run: {reason}")
-    if known:
-        logger.warning(f"This run trained on the {known} backend, which cannot run on {device}")
-    if has_trials:
-        return trials.run_on(trials.fastest())
-    return trials.run_on(resolve_backend(backend, open_device(device)))
+            outcome = Trial(why_unusable(pinned, open_device(device)))
+        if not outcome.failure:
+            return _with_backend(run, pinned, device, outcome.graph_failure)
+        if requested != "auto":
+            raise BackendError(f"the {requested} backend cannot run: {outcome.failure}")
+    if pinned:
+        logger.warning(f"This run trained on the {pinned} backend, which cannot run on {device}")
+    if not has_trials:
+        return _with_backend(run, resolve_backend(backend, open_device(device)), device)
+
+    chosen = choose_auto(device, lambda name: trial(name).failure)
+    if failure := trial(chosen).failure:  # of the reference
+        open_device(device)  # which says so, if the device itself is the cause
+        if is_out_of_memory(error := RuntimeError(failure)):
+            raise error
+        raise UserError(f"no backend passed its check on {device}. Try --device cpu")
+    return _with_backend(run, chosen, device, trial(chosen).graph_failure)
 
 
-def model_backend(run: Run, device: torch.device, asked: str) -> str:
-    """What to build the chosen run's model with. Where no trial ran, "auto" keeps its fallback."""
+def model_backend(run: Run, device: torch.device, requested: str) -> str:
+    """Names the backend to build the model with. Where no trial ran, "auto" keeps its fallback."""
     assert run.backend is not None
     is_untried = device.type in CHECKED_DEVICES and run.model_class is not None
-    return asked if is_untried and resolve_backend(asked, device) == run.backend else run.backend
+    if is_untried and resolve_backend(requested, device) == run.backend:
+        return requested
+    return run.backend
 
 
-class _Trials:
-    """Of one run, on the backends that it has been asked about."""
-
-    def __init__(self, run: Run, data: Data, device: torch.device) -> None:
-        self._run, self._data, self._device = run, data, device
-        self._done: dict[str, Trial] = {}
-
-    def why_not(self, backend: str) -> str | None:
-        if not self._done:
-            logger.info(f"Checking the backends on {self._device}, at this model's sizes")
-        if backend not in self._done:
-            self._done[backend] = try_backend(self.run_on(backend), self._batch, self._device)
-            _report(backend, self._done[backend])
-        return self._done[backend].finding.reason
-
-    def fastest(self) -> str:
-        names = (*PREFERRED[self._device.type], "reference")
-        if passed := [name for name in names if self.why_not(name) is None]:
-            return min(passed, key=lambda name: self._done[name].seconds)
-        open_device(self._device)  # which says so, if the device itself is the cause
-        if is_out_of_memory(error := RuntimeError(self.why_not("reference"))):
-            raise error
-        raise UserError(f"no backend passed its check on {self._device}. Try --device cpu")
-
-    def run_on(self, backend: str) -> Run:
-        settled: dict[str, Any] = {}
-        if self._run.recipe.training.precision == "auto":
-            halves = multiplies_bfloat16(backend, self._device)
-            settled["precision"] = "bfloat16" if halves else "float32"
-        if backend in self._done and (reason := self._done[backend].why_no_graph):
-            logger.warning(f"Training without CUDA graphs: {reason}")
-            settled["cuda_graphs"] = False
-        recipe = self._run.recipe
-        recipe = dataclasses.replace(
-            recipe, training=dataclasses.replace(recipe.training, **settled)
-        )
-        return dataclasses.replace(self._run, backend=backend, recipe=recipe)
-
-    @functools.cached_property
-    def _batch(self) -> MicroBatch:
-        batches = Batches(self._run, self._data, torch.device("cpu"))  # pinning would open the GPU
-        with contextlib.closing(batches.read_ahead(1, 0, pixels=False)) as first:
-            return next(first)[0]
+def _run_trial(run: Run, data: Data, device: torch.device, backend: str) -> Trial:
+    logger.info(f"Checking the {backend} backend on {device}, at this model's sizes")
+    batches = Batches(run, data, torch.device("cpu"))  # pinning would open the GPU
+    with contextlib.closing(batches.read_ahead(1, 0, pixels=False)) as first_epoch:
+        batch = next(first_epoch)[0]
+    trial = try_backend(_with_backend(run, backend, device), batch, device)
+    if trial.failure:
+        logger.warning(f"The {backend} backend cannot run: {trial.failure}")
+    return trial
 
 
-def _report(backend: str, trial: Trial) -> None:
-    if (finding := trial.finding).passed:
-        how = " as a CUDA graph" if trial.replayed else ""
-        logger.info(f"  {backend}: passed; a step takes {trial.seconds * 1e3:.1f} ms{how}")
-    else:
-        logger.warning(
-            f"  {backend}: {'FAILED' if finding.usable else 'not usable'}: {finding.reason}"
-        )
+def _with_backend(
+    run: Run, backend: str, device: torch.device, graph_failure: str | None = None
+) -> Run:
+    changes: dict[str, Any] = {}
+    if run.recipe.training.precision == "auto":
+        changes["precision"] = "bfloat16" if multiplies_bfloat16(backend, device) else "float32"
+    if graph_failure:
+        logger.warning(f"Training without CUDA graphs: {graph_failure}")
+        changes["cuda_graphs"] = False
+    training = dataclasses.replace(run.recipe.training, **changes)
+    recipe = dataclasses.replace(run.recipe, training=training)
+    return dataclasses.replace(run, backend=backend, recipe=recipe)

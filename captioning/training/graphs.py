@@ -31,8 +31,8 @@ class CaptureError(UserError):
         self.cause = cause
 
 
-def serve(config: TrainingConfig, device: torch.device, epoch: int) -> bool:
-    """Whether graphs are wanted, and this epoch's loss is the plain cross-entropy."""
+def use_cuda_graphs(config: TrainingConfig, device: torch.device, epoch: int) -> bool:
+    """Tells whether graphs are wanted, and this epoch's loss is the plain cross-entropy."""
     varies = config.is_self_critical(epoch) or config.sampling_chance(epoch)
     return config.cuda_graphs and Recorder.suits(device) and not varies
 
@@ -49,7 +49,7 @@ class Inputs(NamedTuple):
         return [self.features, self.factor, *(f for f in fields if isinstance(f, Tensor))]
 
     def bucket(self) -> Hashable:
-        """All that the host reads of them, and that a graph therefore fixes."""
+        """Returns all that the host reads of the inputs, and that a graph therefore fixes."""
         layouts = tuple((tensor.shape, tensor.dtype) for tensor in self.tensors())
         captions = self.captions
         return layouts, captions.counts, captions.most_per_image, captions.group_size
@@ -81,19 +81,19 @@ class Recorder:
         self, warm_up: Callable[[], object], work: Callable[[], None]
     ) -> Callable[[], None]:
         """Runs `warm_up`, so that all is compiled and loaded, and returns a replay of `work`."""
-        graph, own = torch.cuda.CUDAGraph(), self._stream
+        graph, side = torch.cuda.CUDAGraph(), self._stream
         caller = torch.cuda.current_stream(self._device)
         # torch.cuda.graph does not go back to the caller's stream if the capture fails.
         with torch.cuda.device(self._device), torch.cuda.stream(caller):
-            own.wait_stream(caller)
+            side.wait_stream(caller)
             try:
-                with torch.random.fork_rng([self._device]), torch.cuda.stream(own):
+                with torch.random.fork_rng([self._device]), torch.cuda.stream(side):
                     warm_up()
             finally:
-                caller.wait_stream(own)  # or it might reuse the inputs' memory while they are read
+                caller.wait_stream(side)  # or it might reuse the inputs' memory while they are read
             gc.collect()  # freeing an older graph would end the capture
             # The threads that read ahead pin memory meanwhile, which the global mode forbids.
-            with torch.cuda.graph(graph, self._pool, own, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
                 work()
         return graph.replay
 
@@ -138,18 +138,18 @@ class GraphedLoss:
         The captions and regions are on the host.
         """
         regions = None if regions is None else regions.bucketed()
-        given = Inputs(features, captions.bucketed(), regions, factor)
-        bucket, device = given.bucket(), self.gradients.device
+        inputs = Inputs(features, captions.bucketed(), regions, factor)
+        bucket, device = inputs.bucket(), self.gradients.device
         self._model.train()
         if self.captures and bucket not in self._graphs and len(self._graphs) < MAX_GRAPHS:
-            self._capture(given.copied(device))
+            self._capture(inputs.copied(device))
         if bucket in self._graphs:
             static, replay = self._graphs[bucket]
-            for to, source in zip(static.tensors(), given.tensors(), strict=True):
+            for to, source in zip(static.tensors(), inputs.tensors(), strict=True):
                 to.copy_(source, non_blocking=True)
             replay()
         else:
-            self._accumulate(given.copied(device))
+            self._accumulate(inputs.copied(device))
         return self._loss.clone()
 
     def _capture(self, static: Inputs) -> None:
@@ -179,16 +179,16 @@ class GraphedLoss:
             raise CaptureError(str(first).partition("\n")[0]) from error
         self._graphs[static.bucket()] = static, replay
 
-    def _differentiate(self, given: Inputs) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def _differentiate(self, inputs: Inputs) -> tuple[Tensor, tuple[Tensor, ...]]:
         # New leaves: autograd ties a parameter to the stream on which it was first used.
         leaves = {name: p.detach().requires_grad_() for name, p in self._parameters.items()}
         dtype, device = dtype_of(self._config.precision), self.gradients.device
         with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-            logits = torch.func.functional_call(self._model, leaves, given[:3])
-            loss = caption_loss(logits, given.captions.targets, self._config.label_smoothing)
-        return loss.detach(), torch.autograd.grad(loss, list(leaves.values()), given.factor)
+            logits = torch.func.functional_call(self._model, leaves, inputs[:3])
+            loss = caption_loss(logits, inputs.captions.targets, self._config.label_smoothing)
+        return loss.detach(), torch.autograd.grad(loss, list(leaves.values()), inputs.factor)
 
-    def _accumulate(self, given: Inputs) -> None:
-        loss, gradients = self._differentiate(given)
+    def _accumulate(self, inputs: Inputs) -> None:
+        loss, gradients = self._differentiate(inputs)
         self._loss.copy_(loss)
         add_each(self._views, gradients)

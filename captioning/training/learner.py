@@ -45,7 +45,7 @@ class Learner:
         self._objective = Objective(model, network, run.recipe, batches.corpus)
         self._replica: nn.Module = self._objective
         self._graphed: graphs.GraphedLoss | None = None
-        if graphs.serve(config, self._device, epoch=1):
+        if graphs.use_cuda_graphs(config, self._device, epoch=1):
             self._graphed = graphs.GraphedLoss(model, config)
 
     @property
@@ -65,7 +65,7 @@ class Learner:
         if self._replica is self._objective or changes:
             self._replica = distributed.replicate(self._objective)
         if self._graphed and (
-            self._is_tuned or not graphs.serve(self._config, self._device, epoch)
+            self._is_tuned or not graphs.use_cuda_graphs(self._config, self._device, epoch)
         ):
             logger.info(
                 f"From epoch {epoch} on, there are no CUDA graphs: they serve plain cross-entropy"

@@ -1,7 +1,6 @@
-"""Tries a backend in a child process: its ops, a whole training step, and that step as a graph."""
+"""Tries a backend in a child process: the model's ops, a training step, and that step's graph."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,100 +8,84 @@ import torch
 
 from gridlstm._diagnostics import (
     TOLERANCE,
-    Finding,
     Workload,
-    examine,
+    compare_with_reference,
+    dtype_of,
+    excess_error,
     matmul_precision,
-    median_seconds,
-    relative_error,
     run_in_child,
+    sample_call,
+    why_unusable,
 )
 from gridlstm.captioning.runs.run import Run
 from gridlstm.captioning.runs.settings import override
 from gridlstm.captioning.training import graphs
 from gridlstm.captioning.training.batches import MicroBatch
-from gridlstm.models.config import AdaptiveConfig, BiGridConfig, LSTMConfig
-
-_ROUNDS = 5
+from gridlstm.models.config import AdaptiveConfig, BiGridConfig, LSTMConfig, ModelConfig
 
 
 class Trial(NamedTuple):
-    finding: Finding
-    seconds: float = 0.0  # of a forward and backward pass, as it would run
-    replayed: bool = False
-    why_no_graph: str | None = None  # if one was tried
+    failure: str | None = None  # why the backend cannot train this run
+    graph_failure: str | None = None  # why it cannot do so under CUDA graphs, if they were tried
 
 
 def try_backend(run: Run, batch: MicroBatch, device: torch.device) -> Trial:
-    """With the run's backend and precision. A crash loses only the stage in which it comes."""
-    trials, failure = run_in_child(_stages, device, run, batch, limits=2)
-    if not trials:
-        return Trial(Finding(True, False, failure))
-    return trials[-1]._replace(why_no_graph=failure) if failure else trials[-1]
+    """Tries the run's backend in the run's precision. A crash fails the stage that it comes in."""
+    failures, crash = run_in_child(_stages, device, run, batch, limits=2)
+    failure, graph_failure, *_ = *failures, crash, None
+    return Trial(failure, graph_failure)
 
 
-def workload_of(run: Run, batch: MicroBatch) -> Workload:
-    """The ops that the model calls for this batch."""
-    model, (images, height, width) = run.recipe.model, (*batch.inputs.shape[:-1], 1)[:3]
-    sizes = (images, batch.captions.counts[0], height, width)
-    sized = functools.partial(Workload, *sizes, precision=run.recipe.training.precision)
+def ops_of(model: ModelConfig, batch: MicroBatch) -> tuple[tuple[str, ...], Workload]:
+    """Names the samples of the ops that the model calls, with their sizes for this batch."""
+    images, rows, cols = (*batch.inputs.shape[:-1], 1)[:3]
+    shape = (images, batch.captions.counts[0], rows, cols)
     if isinstance(model, AdaptiveConfig):
-        return sized(
-            input_size=model.embedding_size + model.hidden_size,
-            hidden_size=model.hidden_size,
-            attention_size=model.attention_size,
-            ops=("sentinel_lstm" if model.sentinel else "lstm", "adaptive_attention"),
-        )
+        inputs = model.embedding_size + model.hidden_size
+        sizes = Workload(*shape, inputs, model.hidden_size, attention_size=model.attention_size)
+        return ("sentinel_lstm" if model.sentinel else "lstm", "adaptive_attention"), sizes
     if isinstance(model, BiGridConfig):
-        ops = ("grid_lstm", "attention_grid_lstm", "packed_lstm", "spatial_attention", "word_loop")
-        return sized(
-            input_size=model.input_size,
-            hidden_size=model.grid_hidden_size,
-            directions=model.directions,
-            attention_size=model.decoder_size,
-            ops=ops if model.directions else ops[1:],
-        )
+        widths = (model.input_size, model.grid_hidden_size, model.directions)
+        sizes = Workload(*shape, *widths, attention_size=model.decoder_size)
+        decoder = ("attention_grid_lstm", "packed_lstm", "spatial_attention", "word_loop")
+        return ("grid_lstm", *decoder) if model.directions else decoder, sizes
     assert isinstance(model, LSTMConfig)
-    return sized(attention_size=model.decoder_size, ops=("packed_lstm",))
+    return ("packed_lstm",), Workload(*shape, attention_size=model.decoder_size)
 
 
-def _stages(device: torch.device, run: Run, batch: MicroBatch) -> Iterator[Trial]:
-    """The capture comes last, since one that fails can leave the process unable to go on."""
+def _stages(device: torch.device, run: Run, batch: MicroBatch) -> Iterator[str | None]:
+    """Yields the fields of a `Trial`. The capture comes last, since it may spoil the process."""
     assert run.backend is not None
-    config = run.recipe.training
-    finding = examine([run.backend], device, workload_of(run, batch), timed=False)[run.backend]
-    if not finding.passed:
-        yield Trial(finding)
+    config, (names, sizes) = run.recipe.training, ops_of(run.recipe.model, batch)
+    samples = (sample_call(name, sizes, device, dtype_of(config.precision)) for name in names)
+    with matmul_precision(config.precision):
+        failure = why_unusable(run.backend, device) or compare_with_reference(run.backend, samples)
+    if failure:
+        yield failure
         return
 
-    steady = dataclasses.replace(run, recipe=override(run.recipe, {"dropout": 0.0}))
-    loss = graphs.GraphedLoss(steady.new_model(run.backend).to(device), config)
+    without_dropout = dataclasses.replace(run, recipe=override(run.recipe, {"dropout": 0.0}))
+    loss = graphs.GraphedLoss(without_dropout.new_model(run.backend).to(device), config)
     features, factor = batch.inputs.to(device), torch.tensor(batch.per_word, device=device)
 
-    def seconds(replay: bool) -> float:
-        def step() -> None:
-            loss.zero_grad()
-            loss.add(features, batch.captions, batch.regions, factor)
-
-        loss.captures = replay
+    def gradients(captures: bool) -> torch.Tensor:
+        loss.captures = captures
+        loss.zero_grad()
         with matmul_precision(config.precision):
-            return median_seconds({"step": step}, device, _ROUNDS)["step"]
+            loss.add(features, batch.captions, batch.regions, factor)
+        return loss.gradients.to("cpu", copy=True)  # which waits for the GPU, and for its faults
 
-    eager = Trial(finding, seconds(replay=False))
-    yield eager
-    if not graphs.serve(config, device, epoch=1):
+    expected = gradients(captures=False)
+    yield None
+    if not graphs.use_cuda_graphs(config, device, epoch=1):
         return
-    expected = loss.gradients.clone()
     try:
-        took = seconds(replay=True)
+        gradients(captures=True)
+        replayed = gradients(captures=True)  # a second replay finds what the first one left
     except graphs.CaptureError as error:
-        yield eager._replace(why_no_graph=error.cause)
+        yield error.cause
         return
     if not loss.captures:
-        yield eager._replace(why_no_graph=graphs.NO_ROOM)
-    elif off := relative_error(loss.gradients, expected, TOLERANCE[config.precision]):
-        yield eager._replace(
-            why_no_graph=f"a replay's gradients are off by {off:.1e} of their size"
-        )
-    else:
-        yield Trial(finding, took, replayed=True)
+        yield graphs.NO_ROOM
+    elif error_size := excess_error(replayed, expected, TOLERANCE[config.precision]):
+        yield f"a replay's gradients are off by {error_size:.1e} of their size"

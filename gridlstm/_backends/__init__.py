@@ -1,1 +1,1 @@
-"""The fused backends: what each is handed, how it launches its kernels, and which is chosen."""
+"""The fused backends launch the kernels, and `select` chooses among them. They know no op."""

@@ -1,4 +1,4 @@
-"""The `cpu` backend: launches the C++ kernels."""
+"""The `cpu` backend launches the C++ kernels in csrc/cpu."""
 
 import ctypes
 import functools
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from gridlstm._backends import extensions
 from gridlstm._backends.base import IndexSum, Kernels
-from gridlstm._backends.constants import cached, is_constant
+from gridlstm._backends.pack_cache import has_pack_cache, packed_once
+from gridlstm._backends.params import KernelParams
 from gridlstm._backends.pool import POOL, unpooled
-from gridlstm._backends.problems import Problem
 
 _CPU = torch.device("cpu")
 _IMPORTED_IN = os.getpid()
@@ -23,14 +23,14 @@ _CELLS_PER_THREAD = 24  # they repay a pass over the weights
 
 
 def _torch_parallel_for() -> int:
-    """The address of that function of torch's stable C interface, in the library that is loaded."""
+    """Finds the address of `torch_parallel_for`, of torch's stable C interface, once loaded."""
     # Windows finds a loaded library by its name. Elsewhere the search goes on in those it needs.
     name = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
     return ctypes.cast(ctypes.CDLL(name).torch_parallel_for, ctypes.c_void_p).value or 0
 
 
 def builds_in(extension: ModuleType) -> dict[str, dict[str, Any]]:
-    """By instruction set, then by the name of the stored dtype. They run on torch's threads."""
+    """Gives the extension torch's threads, and returns its builds by instruction set and dtype."""
     extension.set_parallel_for(_torch_parallel_for())
     return dict(extension.instruction_sets())
 
@@ -41,12 +41,12 @@ def _builds() -> dict[str, dict[str, Any]]:
 
 
 def instruction_sets() -> list[str]:
-    """Those that the kernels were built for and this CPU has, fastest first."""
+    """Lists the instruction sets that were built and that this CPU has, fastest first."""
     return list(_builds())
 
 
 def instruction_set() -> str:
-    """The one in use: the fastest, unless GRIDLSTM_CPU_ISA names another."""
+    """Names the instruction set in use: the fastest, unless GRIDLSTM_CPU_ISA names another."""
     usable = instruction_sets()
     name = os.environ.get("GRIDLSTM_CPU_ISA") or usable[0]
     if name not in usable:
@@ -55,18 +55,31 @@ def instruction_set() -> str:
 
 
 def _build(dtype: torch.dtype) -> Any:
-    """The kernels that store this dtype, or None."""
+    """Returns the kernels that store this dtype, or None."""
     return _builds()[instruction_set()].get(str(dtype).removeprefix("torch."))
 
 
 def outruns_torch(dtype: torch.dtype) -> bool:
-    """Whether to prefer `matmul` to torch's product. Only on AVX is it known to beat a BLAS."""
+    """Tells whether `matmul` beats torch's product. That is known only on AVX."""
     return _build(dtype) is not None and instruction_set().startswith("avx")
 
 
 def thread_count() -> int:
     # torch's threads do not survive a fork, and waiting for them hangs.
     return torch.get_num_threads() if os.getpid() == _IMPORTED_IN else 1
+
+
+def _execute(launch: Any, name: str, weight: Tensor | None = None) -> None:
+    """Runs a kernel of the extension, with its workspace and, if given, its weight packed."""
+
+    def pack() -> Tensor:
+        packed = POOL.empty((launch.packed_size,), torch.float32)
+        launch.pack(packed.data_ptr())
+        return packed
+
+    packed = None if weight is None else packed_once(weight, (name, instruction_set()), pack)
+    workspace = POOL.workspace(launch.workspace_size)
+    launch.run(0 if packed is None else packed.data_ptr(), workspace.data_ptr())
 
 
 class CpuKernels(Kernels):
@@ -93,17 +106,17 @@ class CpuKernels(Kernels):
         return POOL.empty(shape, dtype)
 
     @staticmethod
-    def result(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def empty_result(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         return unpooled(shape, dtype)
 
     def transposed(self, matrices: Tensor) -> Tensor:
         count, rows, cols = matrices.shape
-        out = self.result((count, cols, rows), torch.float32, _CPU)
-        given = {"source": matrices.data_ptr(), "out": out.data_ptr()}
+        out = self.empty_result((count, cols, rows), torch.float32, _CPU)
+        addresses = {"source": matrices.data_ptr(), "out": out.data_ptr()}
         launch = _build(torch.float32).transpose(
-            thread_count(), count=count, rows=rows, cols=cols, **given
+            thread_count(), count=count, rows=rows, cols=cols, **addresses
         )
-        self._run(launch, "transpose", None)
+        _execute(launch, "transpose")
         return out
 
     def index_sum(self, index: Tensor, count: int, dtype: torch.dtype) -> IndexSum:
@@ -119,7 +132,7 @@ class CpuKernels(Kernels):
                 index=index.data_ptr(),
                 out=out.data_ptr(),
             )
-            self._run(launch, "index_sum", None)
+            _execute(launch, "index_sum")
             return out
 
         return sum_rows
@@ -143,29 +156,11 @@ class CpuKernels(Kernels):
             c=out.data_ptr(),
             c_stride=out.stride(0),
         )
-        # Otherwise the kernel packs b block by block, in the cache.
-        self._run(launch, "matmul", b if is_constant(b) else None)
+        # Without a cache, the kernel packs b itself, block by block.
+        _execute(launch, "matmul", b if has_pack_cache(b) else None)
 
-    def forward(self, problem: Problem) -> None:
-        self._launch("fwd", problem)
-
-    def backward(self, problem: Problem) -> None:
-        self._launch("bwd", problem)
-
-    def _launch(self, direction: str, problem: Problem) -> None:
-        name, buffers = f"{problem.kind}_{direction}", problem.buffers()
+    def run(self, params: KernelParams, backward: bool = False) -> None:
+        name, buffers = f"{params.kind}_{'bwd' if backward else 'fwd'}", params.buffers()
         addresses = {key: buffer.data_ptr() for key, buffer in buffers.items()}
-        launch = getattr(_build(problem.dtype), name)(
-            thread_count(), **problem.sizes(), **addresses
-        )
-        self._run(launch, name, buffers.get("weight_hh"))
-
-    def _run(self, launch: Any, name: str, weight: Tensor | None) -> None:
-        def pack() -> Tensor:
-            packed = self.empty((launch.packed_size,), torch.float32, _CPU)
-            launch.pack(packed.data_ptr())
-            return packed
-
-        packed = None if weight is None else cached(weight, (name, instruction_set()), pack)
-        workspace = POOL.workspace(launch.workspace_size)
-        launch.run(0 if packed is None else packed.data_ptr(), workspace.data_ptr())
+        launch = getattr(_build(params.dtype), name)(thread_count(), **params.sizes(), **addresses)
+        _execute(launch, name, buffers["weight_hh"] if params.is_recurrence else None)

@@ -1,4 +1,4 @@
-"""The `cuda` backend: launches the CUDA kernels. csrc/cuda/geometry.h says what they need."""
+"""The `cuda` backend launches the kernels in csrc/cuda."""
 
 import functools
 import os
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from gridlstm._backends import extensions
 from gridlstm._backends.base import Kernels
-from gridlstm._backends.constants import cached
-from gridlstm._backends.padding import padded, run_lengths
-from gridlstm._backends.problems import Problem, Scan, Sweep
+from gridlstm._backends.pack_cache import packed_once
+from gridlstm._backends.padding import padded
+from gridlstm._backends.params import KernelParams
 from gridlstm._precision import precision_name
 
 _OLDEST_GPU = (8, 0)
@@ -46,42 +46,35 @@ class CudaKernels(Kernels):
             )
         return None
 
-    def forward(self, problem: Problem) -> None:
-        self._run(problem.double_buffered(), backward=False)
-
-    def backward(self, problem: Problem) -> None:
-        self._run(problem, backward=True)
-
-    def _run(self, given: Problem, backward: bool) -> None:
-        with padded(given, backward, self.extension().HIDDEN_MULTIPLE) as problem:
+    def run(self, params: KernelParams, backward: bool = False) -> None:
+        if not backward:
+            params = params.with_gpu_buffers()
+        with padded(params, backward, self.extension().HIDDEN_MULTIPLE) as params:
             # Only an input can start inside a user's tensor, so no result is lost with a copy.
-            wide = run_lengths(problem)
+            wide = params.unit_counts()
             buffers = {
                 name: buffer.clone() if name in wide and buffer.data_ptr() % _ALIGNMENT else buffer
-                for name, buffer in problem.buffers().items()
+                for name, buffer in params.buffers().items()
             }
-            if isinstance(problem, Sweep | Scan):
-                buffers |= self._recurrence_buffers(buffers, problem.kind, backward)
+            scratch = self._recurrence_buffers(buffers, backward) if params.is_recurrence else {}
             may_persist = os.environ.get("GRIDLSTM_CUDA_STEPWISE", "0") in ("", "0")
-            mode = (precision_name(problem.dtype, problem.tf32), backward, may_persist)
-            self.launch(problem.kind, mode, problem.sizes(), buffers)
-            if isinstance(problem, Sweep) and problem.d_alpha is not None:
-                torch.sum(buffers["d_alpha"], -1, out=problem.d_alpha)
+            mode = (precision_name(params.dtype, params.tf32), backward, may_persist)
+            self.launch(params.kind, mode, params.sizes(), buffers | scratch)
+            if "d_alpha" in scratch:
+                torch.sum(scratch["d_alpha"], -1, out=buffers["d_alpha"])
 
-    def _recurrence_buffers(
-        self, buffers: dict[str, Tensor], kind: str, backward: bool
-    ) -> dict[str, Tensor]:
-        """Those that the kernels need beside, or in place of, the problem's."""
-        states, weight_hh = buffers["states"], buffers["weight_hh"]
-        own = {"arrivals": states.new_empty(self.extension().MAX_BLOCK_GROUPS, dtype=torch.int32)}
+    def _recurrence_buffers(self, buffers: dict[str, Tensor], backward: bool) -> dict[str, Tensor]:
+        """Makes the buffers that a recurrence needs beside, or in place of, those of its params."""
+        states, weight_hh, extension = buffers["states"], buffers["weight_hh"], self.extension()
+        scratch = {"arrivals": states.new_empty(extension.MAX_BLOCK_GROUPS, dtype=torch.int32)}
         if backward:
-            matrices = weight_hh.flatten(1, 2) if kind == Sweep.kind else weight_hh
-            transposed = functools.partial(matrices.mT.clone, memory_format=torch.contiguous_format)
-            own["weight_hh"] = cached(weight_hh, "transposed", transposed)
-        if "d_alpha" in buffers:
-            parts = self.extension().alpha_parts(states.shape[-1] // 2)
-            own["d_alpha"] = states.new_empty(*buffers["d_alpha"].shape, parts)
-        return own
+            matrices = weight_hh.flatten(1, -2) if weight_hh.dim() > 2 else weight_hh
+            transpose = functools.partial(matrices.mT.clone, memory_format=torch.contiguous_format)
+            scratch["weight_hh"] = packed_once(weight_hh, "transposed", transpose)
+        if "d_alpha" in buffers:  # each block writes the share of its own units
+            parts = extension.alpha_parts(states.shape[-1] // 2)
+            scratch["d_alpha"] = states.new_empty(*buffers["d_alpha"].shape, parts)
+        return scratch
 
     def launch(
         self,
@@ -90,7 +83,7 @@ class CudaKernels(Kernels):
         sizes: Mapping[str, Any],
         buffers: dict[str, Tensor],
     ) -> bool:
-        """Returns whether it ran without falling back to a launch for each step."""
+        """Calls the extension. Returns False if it fell back to a launch for each step."""
         addresses = {name: buffer.data_ptr() for name, buffer in buffers.items()}
         first = next(iter(buffers.values()))
         # The extension selects the device too, but torch's guard does not create a context on the

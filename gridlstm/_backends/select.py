@@ -1,10 +1,10 @@
-"""Which backends can run, and which one a call gets."""
+"""Finds out which backends can run, and chooses the one that a call gets."""
 
 import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,9 @@ _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # What "auto" tries on each kind of device, before the reference. Triton comes first until a report
 # from real hardware shows that the CUDA kernels are right and faster.
 PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+# Where a backend is compared with the reference before it is used. A GPU's kernels may never have
+# met this hardware, while the CPU's are tested wherever the tests run.
+CHECKED_DEVICES = ("cuda",)
 
 
 class BackendError(RuntimeError):
@@ -75,11 +78,11 @@ def why_unusable(backend: str, device: torch.device) -> str | None:
 
 
 def distrust(backend: str, device: torch.device, precision: str, reason: str) -> None:
-    """From now on, it serves no op in that precision on that device."""
+    """Bars a backend that has failed its check from every op, in that precision on that device."""
     _distrusted[backend, device, precision] = f"{reason}. See `gridlstm doctor`"
 
 
-def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def _why_barred(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     if (reason := why_unusable(backend, device)) or not _distrusted:
         return reason
     if device.type == "cuda" and device.index is None:
@@ -127,7 +130,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def requested_backend(backend: str) -> str:
-    """The name that a `backend` argument stands for; "auto" if the user has named none."""
+    """Returns the name that a `backend` argument stands for; "auto" if the user has named none."""
     check_choice("backend", backend, CHOICES)
     if backend != "auto":
         return backend
@@ -138,24 +141,35 @@ def requested_backend(backend: str) -> str:
     return backend
 
 
+def choose_auto(device: torch.device, why_not: Callable[[str], str | None]) -> str:
+    """Applies the rule of "auto": the first preferred backend that passes, or else the reference.
+
+    `why_not(backend)` gives the reason to pass over a backend, or None. It is asked no further
+    than needed, so it may be a costly check.
+    """
+    passing = (name for name in PREFERRED.get(device.type, ()) if why_not(name) is None)
+    return next(passing, "reference")
+
+
 @constant_when_traced
 def _resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if backend != "auto":
-        reason = _obstacle(backend, device, dtype)
+        reason = _why_barred(backend, device, dtype)
         if reason is None and backend != "reference" and dtype not in _FUSED_DTYPES:
             reason = f'it has no kernels for dtype {dtype}. Use float32, or backend="reference"'
         if reason is not None:
             raise BackendError(f"the {backend} backend cannot run: {reason}")
         return backend
-    for candidate in PREFERRED.get(device.type, ()) if dtype in _FUSED_DTYPES else ():
-        reason = _obstacle(candidate, device, dtype)
-        if reason is None:
-            return candidate
-        if candidate not in _warned:
+
+    def why_not(candidate: str) -> str | None:
+        reason = _why_barred(candidate, device, dtype)
+        if reason is not None and candidate not in _warned:
             _warned.add(candidate)
             message = f"gridlstm is using another backend, since {candidate} cannot run: {reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return "reference"
+        return reason
+
+    return choose_auto(device, why_not) if dtype in _FUSED_DTYPES else "reference"
 
 
 def resolve_backend(

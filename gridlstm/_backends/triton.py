@@ -1,9 +1,11 @@
-"""The `triton` backend. Triton is imported on first use."""
+"""The `triton` backend launches the kernels in triton_kernels/. It imports Triton on first use."""
+
+import importlib
 
 import torch
 
 from gridlstm._backends.base import Kernels
-from gridlstm._backends.problems import Problem
+from gridlstm._backends.params import KernelParams
 
 
 class TritonKernels(Kernels):
@@ -14,16 +16,11 @@ class TritonKernels(Kernels):
             return f"Triton does not load ({error}). Install the Triton that your torch requires"
         return support.why_unusable(device)
 
-    def forward(self, problem: Problem) -> None:
-        self._launch("fwd", problem.double_buffered())
-
-    def backward(self, problem: Problem) -> None:
-        self._launch("bwd", problem)
-
-    def _launch(self, name: str, problem: Problem) -> None:
-        from gridlstm.triton_kernels import launch
-
-        launcher = getattr(launch, f"{problem.kind}_{name}")
-        buffers = problem.buffers()
+    def run(self, params: KernelParams, backward: bool = False) -> None:
+        if not backward:
+            params = params.with_gpu_buffers()
+        module = importlib.import_module("gridlstm.triton_kernels.launch")
+        launcher = getattr(module, f"{params.kind}_{'bwd' if backward else 'fwd'}")
+        buffers = params.buffers()
         with torch.cuda.device_of(next(iter(buffers.values()))):
-            launcher(buffers, problem.sizes(), problem.tf32)
+            launcher(buffers, params.sizes(), params.tf32)

@@ -1,4 +1,4 @@
-"""Whether training in bfloat16 pays on this hardware."""
+"""Tells whether training in bfloat16 pays on this hardware."""
 
 import torch
 
@@ -8,7 +8,7 @@ _FIRST_GPU_WITH_BFLOAT16 = (8, 0)  # Ampere
 
 
 def multiplies_bfloat16(backend: str, device: torch.device) -> bool:
-    """Whether a resolved backend has instructions for bfloat16 products on this device."""
+    """Tells whether a resolved backend has instructions for bfloat16 products on this device."""
     if device.type == "cuda":
         return (
             torch.version.hip is None  # AMD's numbers do not tell

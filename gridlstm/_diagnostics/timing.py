@@ -18,7 +18,7 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 def median_seconds(
     contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 9
 ) -> dict[str, float]:
-    """They take turns, so that a machine that slows down meanwhile slows them alike."""
+    """Times them in turns, so that a machine that slows down meanwhile slows them alike."""
     warmup = 2
     samples = [
         {name: seconds(work, device) for name, work in contenders.items()}

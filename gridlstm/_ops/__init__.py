@@ -1,23 +1,21 @@
-"""The fused ops, forward and backward, on any backend's kernels. One file an op.
+"""Each folder here but `core` declares one op, and importing this package registers them all.
 
-The kernels run the recurrences and the attention. The code here allocates their buffers and does
-what lies outside them: the input projection before, and the large products and sums for the
-gradients after. `_backends/problems.py` describes the buffers.
+An op's folder holds:
+
+    op.py          a `FusedOp`: the arguments, the fused passes, the vmap rule and a sample call
+    reference.py   the op in plain PyTorch, which defines what is correct
+    params.py      the buffers and sizes of its kernels, unless it runs another op's
+    checks.py      the checks of its arguments, if it is public
+    onnx.py        its form for ONNX, if the reference has a loop
+
+The references are the baseline of every speed claim, so they avoid the usual costs of eager code:
+they project the input once, put the cells in diagonal order in advance, and take tensors apart with
+`split` and `unbind`, whose backward is a single copy.
 """
 
-from gridlstm._ops.adaptive_attention import AdaptiveAttention
-from gridlstm._ops.attention_grid_lstm import AttentionGridLstm
-from gridlstm._ops.grid_lstm import GridLstm
-from gridlstm._ops.packed_lstm import PackedLstm
-from gridlstm._ops.registry import Op
-from gridlstm._ops.sentinel_lstm import SentinelLstm
-from gridlstm._ops.spatial_attention import SpatialAttention
-from gridlstm._ops.word_loop import WordLoop
+import importlib
+import pkgutil
 
-GRID_LSTM = Op(GridLstm)
-ATTENTION_GRID_LSTM = Op(AttentionGridLstm)
-SENTINEL_LSTM = Op(SentinelLstm)
-PACKED_LSTM = Op(PackedLstm)
-ADAPTIVE_ATTENTION = Op(AdaptiveAttention)
-SPATIAL_ATTENTION = Op(SpatialAttention)
-WORD_LOOP = Op(WordLoop)
+# A program from torch.export may name any op, so all are registered before it is loaded.
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -94,10 +94,10 @@ def test_an_unchanged_model_takes_the_fused_loop_and_the_fused_word(preset):
     model = tiny_model(preset, dtype=torch.float32)
     with CPU.active() as launches:
         model(tiny_features(3), PackedCaptions.pack(CAPTIONS), tiny_regions(3))
-        assert "word_loop_cell" in {problem.kind for problem in launches}
+        assert "word_loop_cell" in {params.kind for params in launches}
         launches.clear()
         beam_search(model, tiny_features(3), DecodingConfig(max_words=2), tiny_regions(3))
-        assert "spatial_attention" in {problem.kind for problem in launches}
+        assert "spatial_attention" in {params.kind for params in launches}
 
 
 @pytest.mark.parametrize(

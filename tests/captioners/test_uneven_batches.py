@@ -95,7 +95,7 @@ def test_so_does_one_for_scheduled_sampling():
 def test_finding_the_slots_is_linear_in_the_captions():
     captions = PackedCaptions.pack(captions_of(EVEN))
     with Elements() as elements:
-        captions.owners()
+        captions.slots()
     assert elements.largest == 272
 
 

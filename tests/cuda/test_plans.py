@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from gridlstm._ops import first_use
+from gridlstm._ops.core import first_use
 from support import emulation
 from support.compare import MODES
 from support.emulation import A100, H100, RTX_4090

@@ -13,7 +13,7 @@ from pathlib import Path
 from gpu_check import plan
 from gpu_check.pytest_plugin import summarize
 from gpu_check.report import FAILED, NOT_RUN, PASSED, TIMED_OUT, Report, Result, without_paths
-from gridlstm._diagnostics.probe import run_with_limit
+from gridlstm._diagnostics.child_process import run_with_limit
 
 SECONDS = 520  # ending a process that is stuck in the driver takes 10 more: nine minutes in all
 _SECONDS_FOR_VERSIONS = 60

@@ -29,12 +29,12 @@ def job(tmp_path):
 def after_each_sweep(monkeypatch, spoil):
     kernels = select.KERNELS["cpu"]
 
-    def forward(problem, intact=kernels.forward):
-        intact(problem)
-        if problem.kind == "grid_lstm":
-            spoil(problem)
+    def run(params, backward=False, intact=kernels.run):
+        intact(params, backward)
+        if params.kind == "grid_lstm" and not backward:
+            spoil(params)
 
-    monkeypatch.setattr(kernels, "forward", forward)
+    monkeypatch.setattr(kernels, "run", run)
 
 
 def figures(capsys):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from gridlstm import _checks, _ops
+from gridlstm import _checks
+from gridlstm._ops.core.registry import OPS
 from gridlstm.functional import attention_grid_lstm, grid_lstm
 from support.problems import EVERY_EXTRA, attention_problem, grid_problem
 
@@ -27,12 +28,7 @@ EVERY_TENSOR = [(op, name) for op, problem in PROBLEMS.items() for name in probl
 
 @pytest.fixture(autouse=True)
 def _no_kernel_runs(monkeypatch):
-    for op in (
-        _ops.GRID_LSTM,
-        _ops.ATTENTION_GRID_LSTM,
-        _ops.SENTINEL_LSTM,
-        _ops.ADAPTIVE_ATTENTION,
-    ):
+    for op in OPS:
         for function in ("fwd", "reference"):
             monkeypatch.setattr(op, function, lambda *_: pytest.fail("a kernel was reached"))
 

@@ -117,10 +117,10 @@ def test_backward_runs_on_the_backend_of_forward(monkeypatch):
     given, calls = move(PROBLEM, requires_grad=True), []
     with CPU.active():
         out = grid_lstm(**given)
-    monkeypatch.setattr(select.KERNELS["cpu"], "backward", calls.append)
+    monkeypatch.setattr(select.KERNELS["cpu"], "run", lambda _, backward: calls.append(backward))
     with use_backend("reference"):
         out.sum().backward()
-    assert len(calls) == 1
+    assert calls == [True]
 
 
 def test_the_tests_guard_notices_the_reference():

@@ -14,10 +14,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import gridlstm
 from gridlstm._backends import select
 from gridlstm._backends.cpu import CpuKernels
-from gridlstm._ops import first_use, samples
+from gridlstm._ops.core import compare, first_use, samples
+from gridlstm._ops.core.registry import OPS
+from gridlstm._ops.grid_lstm import GridLstm
 from gridlstm.functional import grid_lstm, sentinel_lstm
 from support.accuracy import assert_close
-from support.backends import CPU, OPS, require
+from support.backends import CPU, require
 from support.problems import grid_problem, lstm_problem, move
 from support.targets import FUSED, ON_GPU, on
 
@@ -25,43 +27,39 @@ PROBLEM = grid_problem(2, 2, 3, 3, 4, 2)
 
 
 class Faulty(CpuKernels):
-    """`spoil` is called after each pass, with the problem and whether it ran backward."""
+    """`spoil` is called after each pass, with the params and whether it ran backward."""
 
     def __init__(self, spoil):
         super().__init__()
         self.spoil = spoil
 
-    def forward(self, problem):
-        super().forward(problem)
-        self.spoil(problem, False)
-
-    def backward(self, problem):
-        super().backward(problem)
-        self.spoil(problem, True)
+    def run(self, params, backward=False):
+        super().run(params, backward)
+        self.spoil(params, backward)
 
 
-def wrong_forward(problem, backward):
+def wrong_forward(params, backward):
     if not backward:
-        problem.out.mul_(1.001)
+        params.out.mul_(1.001)
 
 
-def wrong_backward(problem, backward):
+def wrong_backward(params, backward):
     if backward:
-        problem.d_projected.mul_(1.001)
+        params.d_projected.mul_(1.001)
 
 
-def wrong_without_gradients(problem, backward):
-    if problem.gates is None:
-        problem.out.mul_(1.001)
+def wrong_without_gradients(params, backward):
+    if params.gates is None:
+        params.out.mul_(1.001)
 
 
-def fails_to_compile(problem, backward):
+def fails_to_compile(params, backward):
     raise SyntaxError("at 12:8:\n    tl.dot(h, w)\n    ^\ninput_precision must be one of ('ieee')")
 
 
 FAULTS = {
-    wrong_forward: "checking grid_lstm in float32, the output is wrong",
-    wrong_backward: "checking grid_lstm in float32, the gradient of x is wrong",
+    wrong_forward: "its check in float32: in grid_lstm, the output is wrong",
+    wrong_backward: "its check in float32: in grid_lstm, the gradient of x is wrong",
     wrong_without_gradients: "without gradients, the output is wrong",
     fails_to_compile: "it raised SyntaxError: input_precision must be one of",
 }
@@ -71,13 +69,13 @@ FAULTS = {
 def checks(monkeypatch):
     """The CPU is treated as a GPU, in a new process. This lists the checks that have run."""
     require("cpu")
-    ran, intact = [], first_use._fault
+    ran, intact = [], first_use._check
 
-    def listed(op, backend, device, dtype, precision):
-        ran.append((op, backend, precision))
-        return intact(op, backend, device, dtype, precision)
+    def listed(op, backend, device, dtype):
+        ran.append((op.name, backend, str(dtype).removeprefix("torch.")))
+        return intact(op, backend, device, dtype)
 
-    monkeypatch.setattr(first_use, "_fault", listed)
+    monkeypatch.setattr(first_use, "_check", listed)
     monkeypatch.setattr(first_use, "CHECKED_DEVICES", ("cpu",))
     monkeypatch.setattr(first_use, "_is_capturing", lambda _: False)
     monkeypatch.setattr(first_use, "_passed", set())
@@ -133,20 +131,20 @@ def test_with_no_backend_left_the_reference_runs(prefer, monkeypatch):
 
 def test_a_backend_that_cannot_compile_tf32_still_serves_float32(prefer, checks):
     """As Triton on most AMD cards."""
-    prefer(lambda problem, backward: problem.tf32 and fails_to_compile(problem, backward))
+    prefer(lambda params, backward: params.tf32 and fails_to_compile(params, backward))
     grid_lstm(**PROBLEM)
     with contextlib.ExitStack() as tf32:
-        for module in (first_use, samples, select):
+        for module in (compare, first_use, samples, select):
             tf32.enter_context(mock.patch.object(module, "allows_tf32", return_value=True))
-        with pytest.warns(RuntimeWarning, match="in tf32, it raised"):
+        with pytest.warns(RuntimeWarning, match="in tf32: in grid_lstm, it raised"):
             grid_lstm(**PROBLEM)
         assert gridlstm.resolve_backend() == "cpu"
     assert gridlstm.resolve_backend() == "triton"
 
 
 def test_both_kinds_of_lstm_are_checked(prefer):
-    prefer(lambda problem, backward: problem.s is None and fails_to_compile(problem, backward))
-    with pytest.warns(RuntimeWarning, match="checking lstm in float32, it raised"):
+    prefer(lambda params, backward: params.s is None and fails_to_compile(params, backward))
+    with pytest.warns(RuntimeWarning, match="in float32: in lstm, it raised"):
         sentinel_lstm(**lstm_problem(2, 2, 3, 4))
 
 
@@ -231,15 +229,15 @@ def test_the_first_use_may_come_under(prefer, checks, first_call):
     layer, x = gridlstm.GridLSTM(3, 4), torch.randn(2, 2, 3, 3)
     with pytest.warns(RuntimeWarning, match="the gradient of x is wrong"):
         found = FIRST_CALLS[first_call](layer, x)
-    assert ("grid_lstm", "cpu", torch.device("cpu"), "float32") in first_use._passed
+    assert (GridLstm, "cpu", torch.device("cpu"), "float32") in first_use._passed
     assert_close(found, layer(x))
 
 
 @pytest.mark.run_first(3)
 @on(FUSED if ON_GPU else [CPU])
-@pytest.mark.parametrize("op", [op.call.name for op in OPS])
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 @pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])
 def test_right_kernels_pass(target, op, precision):
     with target.available():
-        place = (torch.device(target.device), getattr(torch, precision), precision)
-        assert first_use._fault(op, target.backend, *place) is None
+        device, dtype = torch.device(target.device), getattr(torch, precision)
+        assert first_use._check(op, target.backend, device, dtype) is None

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from gridlstm import _ops
+from gridlstm._ops.grid_lstm import GridLstm
 from gridlstm.functional import grid_lstm
 from support.accuracy import assert_close
 from support.backends import require
@@ -38,13 +38,13 @@ def test_offsets_past_2_to_the_31():
     del out
 
     # A whole training step would take 30 GB. So backward gets one live sample, and its saved gates.
-    op, rest = _ops.GRID_LSTM, (None, weight_ih, weight_hh, None)
+    op, rest = GridLstm, (None, weight_ih, weight_hh, None)
     _, *saved = op.fwd(x, *rest, row_state.detach(), None, None, 0, False, True, "cpu", False)
     mask = last_of_many(torch.ones(1, SIDE, SIDE, dtype=torch.bool), make=torch.zeros)
     # The CPU keeps what it saves by cell, and then by sample.
     by_cell = (last_of_many(tensor.view(SIDE * SIDE, 1, -1), 1) for tensor in saved)
     many = (cells.view(1, B, *one.shape[2:]) for cells, one in zip(by_cell, saved, strict=True))
     handed_back = (last_of_many(d_out), *many)
-    needs = [name == "row_state" for name in op.tensors]
+    needs = [name == "row_state" for name in op.tensor_names]
     found = op.bwd(*handed_back, xs, *rest, states, None, mask, 0, False, needs, "cpu", False)
-    assert_close(found[op.tensors.index("row_state")][-1:], d_state)
+    assert_close(found[op.tensor_names.index("row_state")][-1:], d_state)

@@ -10,8 +10,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import gridlstm
-from gridlstm._backends.constants import constant
 from gridlstm._backends.cpu import CpuKernels, outruns_torch
+from gridlstm._backends.pack_cache import with_pack_cache
 from gridlstm._linear import Linear, linear
 from gridlstm.models.layers import Dropout
 from support.accuracy import assert_close
@@ -39,7 +39,7 @@ def check_every_layout(dtype, m, n, k):
     a, b, bias = (torch.randn(shape).to(dtype) for shape in ((m, k), (k, n), (n,)))
     exact = a.double() @ b.double()
     pairs = [tuple(map(laid_out, (a, b), own)) for own in itertools.product(orders, repeat=2)]
-    pairs += [(a, constant(b)), (a, constant(laid_out(b, "columns")))]
+    pairs += [(a, with_pack_cache(b)), (a, with_pack_cache(laid_out(b, "columns")))]
     for at, pair in enumerate(pairs):
         out = laid_out(torch.zeros(m, n, dtype=dtype), "rows")
         with poisoned_memory():

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from gridlstm import _model_ops, _ops
-from gridlstm._ops.dispatch import dispatch
+from gridlstm import _model_ops
+from gridlstm._ops.core.dispatch import dispatch
+from gridlstm._ops.packed_lstm import PackedLstm
 from support import equations
 from support.accuracy import assert_close
 from support.targets import BACKENDS, EVERY_BUILD, FUSED, NATIVE, on
@@ -28,7 +29,7 @@ def one_by_one(gates, weight_hh, state, rows, counts):
 
 
 def packed_lstm(*arguments):
-    return dispatch(_ops.PACKED_LSTM, arguments, "auto")
+    return dispatch(PackedLstm, arguments, "auto")
 
 
 def assert_matches(target, counts, H, indexed, dtype=torch.float32, with_state=True):

@@ -60,7 +60,7 @@ def test_opcheck(target, name, problem, dtype):
         op, plain = run.call_args.args[:2]
         opcheck(op.fwd, *move(plain, target.device, dtype, True), True, *ending)
         opcheck(op.fwd, *plain, False, *ending)
-        needs = [is_float(tensor) for tensor in plain[: len(op.tensors)]]
+        needs = [is_float(tensor) for tensor in plain[: len(op.tensor_names)]]
         outputs = op.fwd(*plain, dtype == torch.float32, *ending)
         opcheck(op.bwd, *outputs, *plain, needs, *ending)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gridlstm import _model_ops
-from gridlstm._backends import constants, cpu
+from gridlstm._backends import cpu, pack_cache
 from support import equations
 from support.accuracy import assert_close
 from support.backends import CPU, require
@@ -109,7 +109,7 @@ def test_opcheck(target, function, problem):
         with mock.patch.object(_model_ops, "dispatch", wraps=_model_ops.dispatch) as dispatch:
             function(**problem)
         op, plain = dispatch.call_args.args[:2]
-        needs = [is_float(tensor) for tensor in plain[: len(op.tensors)]]
+        needs = [is_float(tensor) for tensor in plain[: len(op.tensor_names)]]
         for checked, arguments in {
             op.fwd: (*move(plain, requires_grad=True), True, *ending),
             op.bwd: (*op.fwd(*plain, False, *ending), *plain, needs, *ending),
@@ -121,9 +121,9 @@ def test_it_packs_each_weight_once_a_pass():
     packed, given = [], move(SMALL, requires_grad=True)
 
     def counted(weight, name, make):
-        return constants.cached(weight, name, lambda: (packed.append(name[0]), make())[1])
+        return pack_cache.packed_once(weight, name, lambda: (packed.append(name[0]), make())[1])
 
-    with CPU.active(), mock.patch.object(cpu, "cached", counted):
+    with CPU.active(), mock.patch.object(cpu, "packed_once", counted):
         word_loop(**given)[0].sum().backward()
     assert sorted(packed) == ["grid_lstm_bwd", "grid_lstm_fwd", *["matmul"] * 6]
 

@@ -1,7 +1,5 @@
 """`doctor` and `train` check the backends in child processes, and survive whatever those do."""
 
-import dataclasses
-import functools
 import os
 import re
 import shutil
@@ -14,10 +12,12 @@ import pytest
 import torch
 from filelock import FileLock
 
-from gridlstm._backends import cpu
-from gridlstm._diagnostics import Finding, Workload, examine_in_child, probe, sample_call
-from gridlstm._ops import dispatch
+from gridlstm._backends import cpu, select
+from gridlstm._diagnostics import Workload, child_process, sample_call, sample_names
+from gridlstm._ops.core import dispatch
+from gridlstm.captioning import devices
 from gridlstm.captioning.cli import doctor
+from gridlstm.captioning.cli.doctor import BackendReport, check_backend
 from gridlstm.captioning.runs.run import Run
 from gridlstm.captioning.training import backend_choice, graphs, trial
 from gridlstm.models import PRESETS, BiGridCaptioner, DecodingConfig, PackedCaptions, beam_search
@@ -56,11 +56,11 @@ def planted(statement, kind="grid_lstm"):
     return f"""
 import os, torch
 from gridlstm._backends.cpu import CpuKernels
-def forward(self, sweep, intact=CpuKernels.forward):
-    intact(self, sweep)
-    if sweep.kind == {kind!r}:
+def run(self, sweep, backward=False, intact=CpuKernels.run):
+    intact(self, sweep, backward)
+    if sweep.kind == {kind!r} and not backward:
         {statement}
-CpuKernels.forward = forward
+CpuKernels.run = run
 """
 
 
@@ -70,8 +70,10 @@ def sabotage(monkeypatch):
     require("cpu")
 
     def plant(statement):
-        call = "answer(sys.argv[2])"
-        monkeypatch.setattr(probe, "_CHILD", probe._CHILD.replace(call, planted(statement) + call))
+        call = "child_main(sys.argv[2])"
+        monkeypatch.setattr(
+            child_process, "_CHILD", child_process._CHILD.replace(call, planted(statement) + call)
+        )
 
     return plant
 
@@ -82,37 +84,41 @@ def in_this_process(monkeypatch):
     require("cpu")
 
     def run(command, seconds):
-        probe.answer(command[-1])
+        child_process.child_main(command[-1])
         return 0, ""
 
-    monkeypatch.setattr(probe, "run_with_limit", run)
-    monkeypatch.setattr(cpu.CpuKernels, "forward", cpu.CpuKernels.forward)
+    monkeypatch.setattr(child_process, "run_with_limit", run)
+    monkeypatch.setattr(cpu.CpuKernels, "run", cpu.CpuKernels.run)
 
 
 @pytest.mark.usefixtures("in_this_process")
 @pytest.mark.parametrize(("kind", "statement", "reason"), FAULTS.values(), ids=FAULTS)
 def test_a_faulty_backend_fails_its_check(kind, statement, reason):
     exec(planted(statement, kind), {})
-    finding = examine_in_child("cpu", CPU, SMALL)
-    assert (finding.usable, finding.passed, finding.seconds) == (True, False, {})
-    assert reason in finding.reason
+    report = check_backend("cpu", CPU, SMALL)
+    assert (report.usable, report.passed, report.seconds) == (True, False, {})
+    assert reason in report.reason
 
 
 def test_a_child_that_exits_without_an_answer_has_crashed(monkeypatch):
-    monkeypatch.setattr(probe, "_CHILD", "")
-    assert examine_in_child("cpu", CPU, SMALL) == Finding(True, False, "it crashed with status 0")
+    monkeypatch.setattr(child_process, "_CHILD", "")
+    assert check_backend("cpu", CPU, SMALL) == BackendReport(
+        True, False, "it crashed with status 0"
+    )
 
 
 def test_a_backend_that_hangs_is_stopped(monkeypatch):
-    monkeypatch.setattr(probe, "_CHILD", "import time; time.sleep(600)")
-    monkeypatch.setattr(probe, "TIME_LIMIT", 1)
-    assert examine_in_child("cpu", CPU, SMALL) == Finding(True, False, "it did not finish in 1 s")
+    monkeypatch.setattr(child_process, "_CHILD", "import time; time.sleep(600)")
+    monkeypatch.setattr(child_process, "TIME_LIMIT", 1)
+    assert check_backend("cpu", CPU, SMALL) == BackendReport(
+        True, False, "it did not finish in 1 s"
+    )
 
 
 def test_a_child_checks_and_times_a_backend():
     require("cpu")
-    finding = examine_in_child("cpu", CPU, SMALL)
-    assert (finding.passed, list(finding.seconds)) == (True, list(SMALL.ops))
+    report = check_backend("cpu", CPU, SMALL)
+    assert (report.passed, list(report.seconds)) == (True, sample_names())
 
 
 def test_a_gpu_that_admits_no_second_process_is_checked_in_this_one(monkeypatch):
@@ -122,17 +128,19 @@ import torch
 def zeros(*_, **__):
     raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable")
 torch.zeros = zeros
-answer(sys.argv[2])
+child_main(sys.argv[2])
 """
-    monkeypatch.setattr(probe, "_CHILD", probe._CHILD.replace("answer(sys.argv[2])", busy))
-    monkeypatch.setattr(cpu.CpuKernels, "forward", cpu.CpuKernels.forward)
+    monkeypatch.setattr(
+        child_process, "_CHILD", child_process._CHILD.replace("child_main(sys.argv[2])", busy)
+    )
+    monkeypatch.setattr(cpu.CpuKernels, "run", cpu.CpuKernels.run)
     exec(planted(WRONG), {})  # only here
-    assert "the output is wrong" in examine_in_child("cpu", CPU, SMALL).reason
+    assert "the output is wrong" in check_backend("cpu", CPU, SMALL).reason
 
 
 def test_what_a_stopped_child_started_is_stopped_too(tmp_path):
     command = ["sh", "-c", "echo started; (sleep 2; touch survived) & sleep 600"]
-    assert probe.run_with_limit(command, 1, tmp_path) == (None, "started\n")
+    assert child_process.run_with_limit(command, 1, tmp_path) == (None, "started\n")
     time.sleep(2)
     assert not list(tmp_path.iterdir())
 
@@ -147,9 +155,9 @@ with filelock.FileLock({lock.lock_file!r}):
 """
     parent = f"""
 import torch
-from gridlstm._diagnostics import probe
-probe._CHILD = probe._CHILD.replace("answer(sys.argv[2])", {hang!r})
-probe.run_in_child(print, torch.device("cpu"))
+from gridlstm._diagnostics import child_process
+child_process._CHILD = child_process._CHILD.replace("child_main(sys.argv[2])", {hang!r})
+child_process.run_in_child(print, torch.device("cpu"))
 """
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     assert (
@@ -166,12 +174,12 @@ def test_doctor_checks_and_times_each_usable_backend(cli, monkeypatch, request, 
     if size == "small":
         request.getfixturevalue("in_this_process")
         monkeypatch.setattr(doctor, "BACKENDS", ("reference", "cpu", "cuda"))
-        monkeypatch.setattr(doctor, "Workload", functools.partial(dataclasses.replace, SMALL))
+        monkeypatch.setattr(doctor, "Workload", lambda: SMALL)
     report = cli("doctor", "--json", "--device", "cpu").json()
     assert report["auto"] == "cpu"
     assert report["backends"]["cpu"]["instruction_set"] == cpu.instruction_sets()[0]
     for name in ("reference", "cpu"):
-        assert list(report["backends"][name]["seconds"]) == list(Workload.ops)
+        assert list(report["backends"][name]["seconds"]) == sample_names()
     for backend in report["backends"].values():
         assert backend["passed"] if backend["usable"] else backend["reason"]
 
@@ -183,15 +191,15 @@ def test_doctor_and_train_check_every_op_that_a_preset_launches(preset):
     captions = PackedCaptions.pack(CAPTIONS)
     with (
         CPU_BACKEND.active(),
-        mock.patch.object(dispatch, "trusted_backend", wraps=dispatch.trusted_backend) as asked,
+        mock.patch.object(dispatch, "checked_backend", wraps=dispatch.checked_backend) as asked,
     ):
         model(features, captions, regions)
         beam_search(model, features, DecodingConfig(beam=2, max_words=3), regions)
     launched = {call.args[0] for call in asked.call_args_list}
 
-    run, batch = mock.Mock(recipe=PRESETS[preset]), mock.Mock(inputs=features, captions=captions)
-    for names in (Workload.ops, trial.workload_of(run, batch).ops):
-        assert launched <= {sample_call(name, SMALL).op for name in names}
+    tried, _ = trial.ops_of(PRESETS[preset].model, mock.Mock(inputs=features, captions=captions))
+    for names in (sample_names(), tried):
+        assert launched <= {type(sample_call(name, SMALL, CPU).call) for name in names}
 
 
 def test_doctor_reports_a_crash_and_goes_on(cli, sabotage, monkeypatch):
@@ -214,11 +222,15 @@ def test_doctor_reports_a_crash_and_goes_on(cli, sabotage, monkeypatch):
     ],
 )
 def test_doctor_advises_cuda_where_it_is_right_and_faster(monkeypatch, triton, cuda, auto, advised):
-    def examine(backend, device):
+    def check(backend, device, sizes):
         took = {"triton": triton, "cuda": cuda}.get(backend)
-        return Finding(True, True, None, {"lstm": took}) if took else Finding(True, False, "wrong")
+        return (
+            BackendReport(True, True, None, {"lstm": took})
+            if took
+            else BackendReport(True, False, "wrong")
+        )
 
-    monkeypatch.setattr(doctor, "_examine", examine)
+    monkeypatch.setattr(doctor, "check_backend", check)
     report = doctor.diagnose(torch.device("cuda", 0))
     assert report["auto"] == auto
     assert ("2.0x as fast: set GRIDLSTM_BACKEND=cuda" in doctor.describe(report)) == advised
@@ -237,7 +249,7 @@ def checked(monkeypatch):
 def test_train_passes_over_a_wrong_backend_and_keeps_its_choice(cli, train, tmp_path):
     exec(planted(WRONG), {})
     first = cli(*train, "--out", tmp_path, "--epochs", 1)
-    assert "cpu: FAILED" in first.err
+    assert "The cpu backend cannot run: in attention_grid_lstm" in first.err
     assert "with the reference backend" in first.err
     resumed = cli(*train, "--out", tmp_path, "--epochs", 2, "--resume")
     assert "Checking" not in resumed.err
@@ -247,15 +259,34 @@ def test_train_passes_over_a_wrong_backend_and_keeps_its_choice(cli, train, tmp_
 
 
 @pytest.mark.usefixtures("checked")
-@pytest.mark.parametrize("fastest", ["cpu", "reference"])
-def test_train_takes_the_fastest_at_its_models_sizes(cli, train, tmp_path, monkeypatch, fastest):
-    def try_backend(run, batch, device):
-        workload = trial.workload_of(run, batch)
-        assert workload == Workload(10, 10, 4, 4, 16, 8, 4, ops=workload.ops, attention_size=16)
-        return trial.Trial(Finding(True, True), 1 if run.backend == fastest else 2)
+@pytest.mark.parametrize("wrong", [(), ("triton",), ("triton", "cpu")], ids=str)
+def test_train_doctor_and_the_ops_agree_on_auto(cli, train, tmp_path, monkeypatch, wrong):
+    """Each takes the first preferred backend that passes, and `train` tries no further one."""
+    order, tried = ("triton", "cpu", "reference"), []
 
+    def why_not(backend, *_):
+        return "it is wrong" if backend in wrong else None
+
+    def try_backend(run, batch, device):
+        tried.append(run.backend)
+        _, sizes = trial.ops_of(run.recipe.model, batch)
+        assert sizes == Workload(10, 10, 4, 4, 16, 8, 4, attention_size=16)
+        return trial.Trial(why_not(run.backend))
+
+    monkeypatch.setitem(select.PREFERRED, "cpu", order[:2])
+    monkeypatch.setitem(select.KERNELS, "triton", select.KERNELS["cpu"])
+    monkeypatch.setattr(select, "why_unusable", why_not)
+    monkeypatch.setattr(select, "_warned", set(order))
     monkeypatch.setattr(backend_choice, "try_backend", try_backend)
-    assert f"with the {fastest} backend" in cli(*train, "--out", tmp_path, "--epochs", 1).err
+    monkeypatch.setattr(
+        doctor,
+        "check_backend",
+        lambda name, *_: BackendReport(True, name not in wrong, why_not(name)),
+    )
+    cli(*train, "--out", tmp_path, "--epochs", 1)
+    chosen = [Run.open(tmp_path).backend, doctor.diagnose(CPU)["auto"], select.resolve_backend()]
+    assert chosen == [order[len(wrong)]] * 3
+    assert tried == list(order[: len(wrong) + 1])
 
 
 @pytest.mark.usefixtures("checked")
@@ -264,7 +295,7 @@ def test_train_takes_the_fastest_at_its_models_sizes(cli, train, tmp_path, monke
     [("it crashed", "no backend passed"), ("CUDA out of memory", "Raise micro_batches")],
 )
 def test_train_stops_if_no_backend_passes(cli, train, tmp_path, monkeypatch, reason, message):
-    failed = trial.Trial(Finding(True, False, reason))
+    failed = trial.Trial(reason)
     monkeypatch.setattr(backend_choice, "try_backend", lambda *_: failed)
     cli(*train, "--out", tmp_path).assert_refused(message)
 
@@ -284,13 +315,10 @@ def taped(monkeypatch, checked):
 
 
 @pytest.mark.usefixtures("in_this_process")
-def test_train_times_each_backend_as_a_graph_and_uses_graphs(cli, train, tmp_path, taped):
+def test_train_tries_a_capture_and_then_uses_graphs(cli, train, tmp_path, taped):
     printed = cli(*train, "--out", tmp_path, *GRAPHS).err
-    assert re.findall(r"(\w+): passed; a step takes .* as a CUDA graph", printed) == [
-        "cpu",
-        "reference",
-    ]
-    assert len(taped) > 2
+    assert re.findall(r"Checking the (\w+) backend", printed) == ["cpu"]
+    assert len(taped) > 1
     assert Run.open(tmp_path).recipe.training.cuda_graphs
 
 
@@ -325,9 +353,11 @@ class Recorder:
     def suits(device): return True
     def capture(self, warm_up, work): {CRASH}
 graphs.Recorder = Recorder
-answer(sys.argv[2])
+child_main(sys.argv[2])
 """
-    monkeypatch.setattr(probe, "_CHILD", probe._CHILD.replace("answer(sys.argv[2])", crash))
+    monkeypatch.setattr(
+        child_process, "_CHILD", child_process._CHILD.replace("child_main(sys.argv[2])", crash)
+    )
     result = cli(*train, "--out", tmp_path, *GRAPHS, "--backend", "cpu")
     assert "Training without CUDA graphs: it crashed with signal 9" in result.err
     assert (result.status, taped) == (0, [])
@@ -343,13 +373,26 @@ def test_train_refuses_a_named_backend_that_is_wrong(cli, train, tmp_path):
 
 @pytest.mark.usefixtures("checked")
 def test_train_opens_the_device_only_after_the_trials(cli, train, tmp_path, monkeypatch):
-    def try_backend(run, batch, device):
-        return trial.Trial(Finding(True, True), 1)
+    events = []
 
-    monkeypatch.setattr(backend_choice, "try_backend", try_backend)
-    for name in ("open_device", "why_unusable", "resolve_backend"):
-        monkeypatch.setattr(backend_choice, name, None)
+    def listing(name, function):
+        return lambda *arguments: (events.append(name), function(*arguments))[1]
+
+    def try_backend(run, batch, device):
+        return trial.Trial("it is wrong" if run.backend == "cpu" else None)
+
+    monkeypatch.setattr(backend_choice, "try_backend", listing("trial", try_backend))
+    for module, name in [
+        (devices, "open_device"),
+        *((backend_choice, name) for name in ("open_device", "why_unusable", "resolve_backend")),
+        (Run, "new_model"),
+    ]:
+        monkeypatch.setattr(module, name, listing(name, getattr(module, name)))
+    # `name_device` opens a CPU at once, but never a GPU.
+    monkeypatch.setattr("gridlstm.captioning.api.train.name_device", lambda *_: CPU)
     assert cli(*train, "--out", tmp_path, *GRAPHS).status == 0
+    assert events[:2] == ["trial", "trial"]
+    assert "new_model" in events[2:]
 
 
 def test_a_run_from_a_gpu_resumes_on_a_cpu(cli, train, run, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gridlstm._backends import select
-from gridlstm._diagnostics import Workload, matmul_precision
+from gridlstm._diagnostics import matmul_precision, sample_names
 from gridlstm.captioning.cli import speed
 from support.backends import require
 
@@ -16,7 +16,7 @@ def _needs_the_kernels():
     require("cpu")
 
 
-@pytest.mark.parametrize("op", Workload.ops)
+@pytest.mark.parametrize("op", sample_names())
 def test_both_measures_are_timed_on_both_sides(cli, op):
     times = cli("bench", f"--op={op}", "--precision=bfloat16", *SMALL, "--json").json()
     assert list(times) == ["forward", "with backward"]
@@ -27,22 +27,24 @@ def test_both_measures_are_timed_on_both_sides(cli, op):
 def test_it_multiplies_in_the_precision_that_it_judges_by(cli, monkeypatch, precision, outside):
     """TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1 starts a process in TF32."""
     matmul, seen = torch.backends.cuda.matmul, []
-    monkeypatch.setattr(speed, "fault", lambda *a: seen.append((matmul.fp32_precision, a[-1])))
+    monkeypatch.setattr(
+        speed, "compare_with_reference", lambda *_: seen.append(matmul.fp32_precision)
+    )
     with matmul_precision(outside):
         assert cli("bench", *SMALL, f"--precision={precision}").status == 0
         assert matmul.fp32_precision == outside
-    assert seen == [("tf32", 5e-3) if precision == "tf32" else ("ieee", 1e-4)]
+    assert seen == ["tf32" if precision == "tf32" else "ieee"]
 
 
 def test_a_wrong_backend_is_not_timed(cli, monkeypatch):
     monkeypatch.setattr(select.KERNELS["cpu"], "matmul", lambda a, b, out: out.zero_())
-    cli("bench", *SMALL).assert_refused("on the cpu backend, the output is wrong")
+    cli("bench", *SMALL).assert_refused("the cpu backend failed: in grid_lstm, the output is wrong")
 
 
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--op=conv", "--op must be one of grid_lstm"),
+        ("--op=conv", "--op must be one of adaptive_attention, attention_grid_lstm, grid_lstm"),
         ("--precision=int8", "--precision must be one of float32"),
         ("--directions=5", "--directions"),
         (f"--batch={10**15}", "do not fit in the memory"),

@@ -60,8 +60,13 @@ def test_replays_train_as_launches_do(tmp_path, data, captures, preset, settings
     assert_same_model(tmp_path / "graphs", tmp_path / "plain")
 
 
-def test_every_preset_asks_for_them():
-    assert all(recipe.training.cuda_graphs for recipe in PRESETS.values())
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_uses_them_on_a_gpu_and_only_there(preset):
+    config = PRESETS[preset].training
+    used = [
+        graphs.use_cuda_graphs(config, torch.device(kind), 1) for kind in ("cuda", "cpu", "mps")
+    ]
+    assert used == [True, False, False]
 
 
 def test_loss_scaling_is_undone(tmp_path, data, captures):

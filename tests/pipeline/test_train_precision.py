@@ -1,5 +1,6 @@
 """`precision`: what "auto" chooses, that a run keeps the choice, and TF32."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from gridlstm._backends.select import KERNELS
-from gridlstm._diagnostics import Finding, matmul_precision, multiplies_bfloat16
+from gridlstm._diagnostics import matmul_precision, multiplies_bfloat16
 from gridlstm.captioning import Run
 from gridlstm.captioning.training import backend_choice, trial
 from gridlstm.models import PRESETS, BiGridCaptioner
@@ -26,8 +27,13 @@ def pretend(monkeypatch, *backends):
     monkeypatch.setattr(backend_choice, "multiplies_bfloat16", lambda name, _: name in backends)
 
 
-def test_every_preset_leaves_the_choice_to_the_hardware():
-    assert {recipe.training.precision for recipe in PRESETS.values()} == {"auto"}
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(("native", "chosen"), [(["reference"], "bfloat16"), ([], "float32")])
+def test_every_preset_takes_the_hardwares_precision(run, monkeypatch, preset, native, chosen):
+    pretend(monkeypatch, *native)
+    fresh = dataclasses.replace(Run.open(run), recipe=PRESETS[preset])
+    settled = backend_choice.choose_backend(fresh, None, CPU, "reference")
+    assert settled.recipe.training.precision == chosen
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
@@ -66,9 +72,8 @@ def test_a_run_without_the_field_stays_in_float32(cli, tmp_path, monkeypatch):
 
 def test_each_backend_is_checked_in_what_it_would_train_in(cli, train, tmp_path, monkeypatch):
     def try_backend(run, batch, device):
-        checked[run.backend] = trial.workload_of(run, batch).precision
-        wrong = run.backend != "reference"
-        return trial.Trial(Finding(True, not wrong, "it is wrong" if wrong else None))
+        checked[run.backend] = run.recipe.training.precision
+        return trial.Trial(None if run.backend == "reference" else "it is wrong")
 
     require("cpu")
     checked = {}

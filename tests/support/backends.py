@@ -9,11 +9,9 @@ import pytest
 import torch
 
 import gridlstm
-from gridlstm import _ops
 from gridlstm._backends import cpu, extensions, select
-from gridlstm._ops import dispatch
-
-OPS = [op for op in vars(_ops).values() if isinstance(op, _ops.Op)]
+from gridlstm._ops.core import dispatch
+from gridlstm._ops.core.registry import OPS
 
 
 def is_required(build):
@@ -85,7 +83,7 @@ class Target:
     def active(self):
         """Inside, "auto" means this backend. A fused one must launch, and the reference may not.
 
-        Yields a list, which gathers the problems that the kernels are handed.
+        Yields a list, which gathers the params that the kernels are handed.
         """
         variables = {"GRIDLSTM_CPU_ISA": self.isa, "GRIDLSTM_CUDA_STEPWISE": str(+self.stepwise)}
         with (
@@ -99,13 +97,13 @@ class Target:
                 return
             kernels, launches = select.KERNELS[self.backend], []
 
-            def recorded(launch):
-                return lambda problem: (launches.append(problem), launch(problem))[1]
+            def run(params, backward=False, intact=kernels.run):
+                launches.append(params)
+                intact(params, backward)
 
             refusal = AssertionError("the reference ran in place of the fused backend")
-            passes = {"forward": recorded(kernels.forward), "backward": recorded(kernels.backward)}
             with contextlib.ExitStack() as patches:
-                patches.enter_context(mock.patch.multiple(kernels, **passes))
+                patches.enter_context(mock.patch.object(kernels, "run", run))
                 for op in OPS:
                     patches.enter_context(mock.patch.object(op, "reference", side_effect=refusal))
                 yield launches

@@ -24,7 +24,7 @@ from triton.runtime.jit import create_function_from_signature
 from gridlstm import functional
 from gridlstm._backends import select
 from gridlstm._model_ops import packed_lstm
-from gridlstm._ops import dispatch
+from gridlstm._ops.core import dispatch
 from gridlstm.triton_kernels import launch, support
 from support.compare import dtype_of
 from support.problems import (

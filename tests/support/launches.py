@@ -5,6 +5,7 @@ operation that computes or copies is listed as one launch.
 """
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -13,14 +14,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gridlstm import _checks
 from gridlstm._backends import select
+from gridlstm._ops.core import registry
 from gridlstm.models.layers import Dropout
-from support.backends import OPS, require_build
+from support.backends import require_build
 from support.emulation import kernel_count
 
 _FUSED = {
-    overload: function
-    for op in OPS
-    for overload, function in ((op.fwd, op._forward), (op.bwd, op._backward))
+    overload: functools.partial(function, op)
+    for op in registry.OPS
+    for overload, function in ((op.fwd, registry.run_forward), (op.bwd, registry.run_backward))
 }
 
 

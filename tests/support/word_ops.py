@@ -10,18 +10,16 @@ PAPER = {"score_bias", "grid"}
 BIGRID = {"values", "grid", "norm", "edges"}
 SOFT = {"score_bias", "values"}
 
-
-def _attention(given):
-    fields = {name: given.pop(name) for name in _model_ops.Attention._fields if name in given}
-    return _model_ops.Attention(**{"score_bias": None} | fields)
+_OPTIONAL = ("score_bias", "values", "projected", "weight_hh", "norm_weight", "norm_bias")
+_DEFAULTS = dict.fromkeys(_OPTIONAL) | {"edges": False, "eps": 1e-5}
 
 
-def spatial_attention(**given):
-    return _model_ops.spatial_attention(_attention(given), **given)
+def spatial_attention(**arguments):
+    return _model_ops.spatial_attention(**_DEFAULTS | arguments)
 
 
-def word_loop(**given):
-    return _model_ops.word_loop(_attention(given), **{"context_bias": None} | given)
+def word_loop(**arguments):
+    return _model_ops.word_loop(**_DEFAULTS | {"context_bias": None} | arguments)
 
 
 def _attention_problem(normal, B, M, R, S, A, H, parts):

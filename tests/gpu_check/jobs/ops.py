@@ -5,14 +5,14 @@ import functools
 import torch
 
 from gridlstm._diagnostics import (
-    TOLERANCE,
     Workload,
+    compare_with_reference,
     dtype_of,
-    fault,
     matmul_precision,
     sample_call,
+    sample_names,
 )
-from gridlstm._ops import first_use
+from gridlstm._ops.core import first_use
 from support.backends import Target
 from support.compare import MODES, assert_matches_equations
 from support.problems import (
@@ -31,10 +31,10 @@ _GRIDS = ("grid_lstm", "attention_grid_lstm")
 _DECODER = ("packed_lstm", "spatial_attention", "word_loop")
 _ADAPTIVE = ("sentinel_lstm", "lstm", "adaptive_attention")
 PAPERS_SIZES = [
-    Workload(50, 50, 7, 7, 256, 128, ops=_GRIDS),
-    Workload(50, 50, 14, 14, 512, 256, ops=_GRIDS),
-    Workload(10, 50, 14, 14, 512, 256, ops=_DECODER, attention_size=512),
-    Workload(80, 80, 7, 7, 1024, 512, ops=_ADAPTIVE, words=18, attention_size=512),
+    (_GRIDS, Workload(50, 50, 7, 7, 256, 128)),
+    (_GRIDS, Workload(50, 50, 14, 14, 512, 256)),
+    (_DECODER, Workload(10, 50, 14, 14, 512, 256, attention_size=512)),
+    (_ADAPTIVE, Workload(80, 80, 7, 7, 1024, 512, words=18, attention_size=512)),
 ]
 
 
@@ -43,8 +43,8 @@ def skip_first_use_checks():
     first_use.CHECKED_DEVICES = ()
 
 
-def assert_right(call, backend, precision):
-    reason = fault(call, backend, TOLERANCE[precision])
+def assert_right(sample, backend):
+    reason = compare_with_reference(backend, [sample])
     assert reason is None, reason
 
 
@@ -60,19 +60,21 @@ def usable(job):
 def timing(job):
     print("Forward with backward, medians in ms. Sizes are batch, grid side, input and hidden.")
     samples = {}
-    for w in [TINY] if job.quick else PAPERS_SIZES:
+    for ops, w in [(sample_names(), TINY)] if job.quick else PAPERS_SIZES:
         sizes = f"{w.images}, {w.rows}, {w.input_size}, {w.hidden_size}"
-        samples |= {f"{op:<19} {sizes:<16}": sample_call(op, w) for op in w.ops}
+        samples |= {f"{op:<19} {sizes:<16}": sample_call(op, w, job.device) for op in ops}
     for precision in _precisions(job):
         for name, sample in samples.items():
             title = f"{name} {precision:<8}"
             with job.attempt(title), matmul_precision(precision):
-                _time(job, title, sample.to(job.device, dtype_of(precision)), precision)
+                _time(job, title, sample.to(job.device, dtype_of(precision)))
 
 
-def _time(job, title, call, precision):
-    is_right = job.passes(title, lambda: assert_right(call, job.backend, precision))
-    works = {name: functools.partial(call.run, name) for name in (job.backend, "reference")}
+def _time(job, title, sample):
+    is_right = job.passes(title, lambda: assert_right(sample, job.backend))
+    works = {
+        name: functools.partial(sample.with_backward, name) for name in (job.backend, "reference")
+    }
     times = job.time(title, works)
     columns = [f"{name} {seconds * 1e3:8.2f}" for name, seconds in times.items()]
     if len(times) == len(works):

@@ -14,6 +14,7 @@ from gpu_check.jobs.job import print_figure
 from gpu_check.jobs.ops import TINY, WRONG, assert_right, skip_first_use_checks
 from gridlstm._diagnostics import Workload, sample_call
 from gridlstm._diagnostics.timing import seconds
+from gridlstm._ops.grid_lstm import GridLstm
 from support.accuracy import assert_close
 from support.replays import replayed
 from support.steps import FULL_MODEL, TINY_WIDTHS, Steps
@@ -107,10 +108,12 @@ def step(job):
 
 
 def _op_race(job, op, workload, sizes):
-    call = sample_call(op, workload).to(job.device, job.dtype)
-    works = {name: functools.partial(call.run, name) for name in (job.backend, "reference")}
-    check = functools.partial(assert_right, call, job.backend, job.precision)
-    return call, Race(f"{op} {sizes}, with backward, {job.precision}", works, check)
+    sample = sample_call(op, workload, job.device, job.dtype)
+    works = {
+        name: functools.partial(sample.with_backward, name) for name in (job.backend, "reference")
+    }
+    check = functools.partial(assert_right, sample, job.backend)
+    return sample, Race(f"{op} {sizes}, with backward, {job.precision}", works, check)
 
 
 def _grid_race(job):
@@ -124,12 +127,18 @@ def grid(job):
 
 
 def compiled(job):
-    call, race = _grid_race(job)
-    op = copy.copy(call.op)
-    op.reference = torch.compile(op.reference, backend="eager" if job.quick else "inductor")
-    work = functools.partial(call._replace(op=op).run, "reference")
+    sample, race = _grid_race(job)
+
+    class Compiled(GridLstm):
+        reference = staticmethod(
+            torch.compile(GridLstm.reference, backend="eager" if job.quick else "inductor")
+        )
+
+    work = functools.partial(
+        sample._replace(call=Compiled(**vars(sample.call))).with_backward, "reference"
+    )
     with job.attempt("the compiled reference"):
-        exact = call.to(job.device, torch.float64).run("reference")
+        exact = sample.to(job.device, torch.float64).with_backward("reference")
         for name, found in work().items():
             assert_close(found, exact[name], name)
         race.works["compiled reference"] = work
@@ -158,9 +167,9 @@ def _cudnn_works(job, name, layer, x, d_out):
 def sentinel(job):
     w = TINY if job.quick else Workload(captions=80, words=18, input_size=1024, hidden_size=512)
     sizes = f"{w.captions}, {w.words} words, {w.input_size}, {w.hidden_size}"
-    call, race = _op_race(job, "sentinel_lstm", w, sizes)
+    sample, race = _op_race(job, "sentinel_lstm", w, sizes)
     # Time-major, which cuDNN takes without a copy.
-    x, d_h = (t.transpose(0, 1).contiguous() for t in (call.tensors["x"], call.d_results[0]))
+    x, d_h = (t.transpose(0, 1).contiguous() for t in (sample.call.x, sample.d_results[0]))
     theirs = _cudnn_works(job, "nn.LSTM", nn.LSTM(w.input_size, w.hidden_size), x, d_h)
     race.works |= theirs
     race.flops = dict.fromkeys(theirs, 4 / 5)  # it has four gates of the five

@@ -1,0 +1,1 @@
+"""This machinery registers, dispatches and checks every op, and knows none of them."""
