@@ -376,7 +376,7 @@ def test_train_opens_the_device_only_after_the_trials(cli, train, tmp_path, monk
     events = []
 
     def listing(name, function):
-        return lambda *arguments: (events.append(name), function(*arguments))[1]
+        return lambda *args, **kwargs: (events.append(name), function(*args, **kwargs))[1]
 
     def try_backend(run, batch, device):
         return trial.Trial("it is wrong" if run.backend == "cpu" else None)
@@ -385,14 +385,14 @@ def test_train_opens_the_device_only_after_the_trials(cli, train, tmp_path, monk
     for module, name in [
         (devices, "open_device"),
         *((backend_choice, name) for name in ("open_device", "why_unusable", "resolve_backend")),
-        (Run, "new_model"),
+        (torch.nn.Module, "to"),
     ]:
         monkeypatch.setattr(module, name, listing(name, getattr(module, name)))
     # `name_device` opens a CPU at once, but never a GPU.
     monkeypatch.setattr("gridlstm.captioning.api.train.name_device", lambda *_: CPU)
     assert cli(*train, "--out", tmp_path, *GRAPHS).status == 0
     assert events[:2] == ["trial", "trial"]
-    assert "new_model" in events[2:]
+    assert "to" in events[2:]
 
 
 def test_a_run_from_a_gpu_resumes_on_a_cpu(cli, train, run, tmp_path):
