@@ -5,6 +5,8 @@ A cell takes each gate's sum before its activation, and the c that enters. All a
 Contextual Visual Spatial Attention", except where the other paper is named.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -36,7 +38,9 @@ def sentinel_cell(
     return o.sigmoid() * tanh_c, c, sentinel_gate.sigmoid() * tanh_c
 
 
-def attention_cell(g: Tensor, o: Tensor, c: Tensor, alpha: Tensor) -> State:
+def attention_cell(
+    g: Tensor, o: Tensor, c: Tensor, alpha: Tensor, lerp: Callable[..., Tensor] = torch.lerp
+) -> State:
     """Returns h and c, with alpha as the input gate and 1 - alpha as the forget gate (19-20)."""
-    c = torch.lerp(c, _candidate(g), alpha)
+    c = lerp(c, _candidate(g), alpha)
     return o.sigmoid() * c.tanh(), c

@@ -8,12 +8,17 @@ from gridlstm._ops.core.dtypes import compute_dtype
 from gridlstm._ops.grid_lstm.onnx import sweep
 
 
+def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    """Stands in for torch.lerp, which is exported as two branches and a slow Where."""
+    return start + weight * (end - start)
+
+
 def _diagonal(
     cells: Tensor, h: Tensor, c: Tensor, projected: Tensor, alpha: Tensor, weight: Tensor
 ) -> State:
     gates = projected.index_select(0, cells) + h.to(weight.dtype) @ weight
     g, o = gates.to(c.dtype).unflatten(-1, (2, 2, -1)).unbind(-2)
-    return attention_cell(g, o, c, alpha.index_select(0, cells))
+    return attention_cell(g, o, c, alpha.index_select(0, cells), _lerp)
 
 
 def attention_grid_lstm(

@@ -69,7 +69,7 @@ def _diagonal(
     if not mask:
         return h, c
     keep = mask[0].index_select(0, cells)
-    return h.where(keep, 0), c.where(keep, 0)
+    return h * keep, c.where(keep, 0)  # h is bounded, and ONNX Runtime's Where is slow
 
 
 def grid_lstm(
