@@ -1,4 +1,4 @@
-"""Messages and progress bars. They go to stderr, so that stdout holds only results."""
+"""Shows messages and progress bars on stderr, so that stdout holds only results."""
 
 import contextlib
 import contextvars
@@ -7,8 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from rich import progress
-from rich.console import Console
 from tqdm import tqdm
 
 from gridlstm.captioning.distributed import rank
@@ -17,15 +15,15 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 
 logger = logging.getLogger("gridlstm.captioning")
 logger.addFilter(lambda _: rank() == 0)  # of processes that train together, one speaks for all
-_bars = contextvars.ContextVar("bars", default=True)
+_bars_enabled = contextvars.ContextVar("bars_enabled", default=True)
 
 
 class _StderrHandler(logging.Handler):
-    """Looks sys.stderr up for each message, since a progress bar replaces it while it shows."""
+    """Prints each message above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        with tqdm.external_write_mode(sys.stderr):
-            print(self.format(record), file=sys.stderr, flush=True)
+        tqdm.write(self.format(record), sys.stderr)
+        sys.stderr.flush()
 
 
 @contextlib.contextmanager
@@ -48,57 +46,34 @@ def logging_to_stderr() -> Iterator[None]:
 
 @contextlib.contextmanager
 def showing_progress(shown: bool) -> Iterator[None]:
-    """If not `shown`, there are no bars, and messages go where the program's logging sends them."""
-    before = _bars.set(shown)
+    """Shows bars and messages if `shown`, and else leaves the messages to the program's logging."""
+    token = _bars_enabled.set(shown)
     try:
         with logging_to_stderr() if shown else contextlib.nullcontext():
             yield
     finally:
-        _bars.reset(before)
+        _bars_enabled.reset(token)
 
 
 @contextlib.contextmanager
-def _notebook_bar(title: str, total: int) -> Iterator[Callable[..., None]]:
-    """Plain text that rewrites its line. rich's would need widgets."""
-    with tqdm(desc=title, total=total, leave=False, mininterval=0.5) as bar:
-
-        def advance(count: int, status: str = "") -> None:
-            bar.set_postfix_str(status, refresh=False)
-            bar.update(count)
-
-        yield advance
-
-
-def progress_bar(title: str, total: int) -> contextlib.AbstractContextManager[Callable[..., None]]:
-    """Yields advance(count, status=""). Where stderr is a file, a line now and then stands in."""
-    console = Console(stderr=True, quiet=rank() > 0 or not _bars.get())
-    if console.is_jupyter and not console.quiet:
-        return _notebook_bar(title, total)
-    return _console_bar(title, total, console)
-
-
-@contextlib.contextmanager
-def _console_bar(title: str, total: int, console: Console) -> Iterator[Callable[..., None]]:
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("{task.fields[status]}", markup=False),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-    )
-    task = bar.add_task(title, total=total, status="")
-    logged = time.monotonic()
+def progress_bar(title: str, total: int) -> Iterator[Callable[..., None]]:
+    """Yields advance(count, status=""). Where stderr is a file, it logs a line now and then."""
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    can_redraw = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+    hidden = not (can_redraw and _bars_enabled.get() and rank() == 0)
+    done, logged_at = 0, time.monotonic()
 
     def advance(count: int, status: str = "") -> None:
-        nonlocal logged
-        bar.update(task, advance=count, status=status)
-        if not console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
-            logged = time.monotonic()
-            logger.info(f"{title}: {bar.tasks[0].completed:.0f}/{total} {status}".rstrip())
+        nonlocal done, logged_at
+        done += count
+        bar.set_postfix_str(status, refresh=False)
+        bar.update(count)
+        if not can_redraw and time.monotonic() - logged_at > _SECONDS_BETWEEN_LOG_LINES:
+            logged_at = time.monotonic()
+            logger.info(f"{title}: {done}/{total} {status}".rstrip())
 
-    with bar if console.is_terminal else contextlib.nullcontext():
+    # With miniters=1, a large first count, as after resuming, does not hold back later redraws.
+    with tqdm(
+        desc=title, total=total, disable=hidden, leave=False, miniters=1, dynamic_ncols=True
+    ) as bar:
         yield advance

@@ -75,7 +75,7 @@ def test_mistakes_are_exceptions(scenes, data, run, tmp_path):
 
 
 def test_progress_is_shown_on_stderr_unless_it_is_declined(run, capsys, monkeypatch):
-    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    monkeypatch.setattr(type(sys.stderr), "__module__", "ipykernel.iostream")  # as in a notebook
     capsys.readouterr()
     evaluate(run)
     out, err = capsys.readouterr()

@@ -58,13 +58,21 @@ def test_inspect(cli, scenes):
 
 
 def test_a_terminal_gets_a_bar_on_stderr(monkeypatch, capsys):
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    with progress.progress_bar("[red]", 4) as advance:
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with progress.logging_to_stderr(), progress.progress_bar("[red] {n}", 4) as advance:
         advance(3, "loss 2")
+        progress.logger.info("a message")  # which draws the bar again
     printed = capsys.readouterr()
     assert printed.out == ""
-    assert all(text in printed.err for text in ("[red]", "3/4", "loss 2"))
+    assert all(text in printed.err for text in ("[red] {n}", "3/4", "loss 2", "\ra message\n"))
+
+
+def test_a_log_file_gets_whole_lines_in_place_of_a_bar(monkeypatch, capsys):
+    with progress.logging_to_stderr(), progress.progress_bar("Epoch 1", 4) as advance:
+        advance(1)
+        monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LOG_LINES", -1)
+        advance(2, "loss 2")
+    assert capsys.readouterr() == ("", "Epoch 1: 3/4 loss 2\n")
 
 
 def test_the_command_shows_each_message_once_and_leaves_logging_as_it_was(cli, tmp_path, messages):
