@@ -112,7 +112,7 @@ def plot_attention(
     path: Path, photograph: Image.Image, explanation: Explanation, preprocessing: Preprocessing
 ) -> None:
     """The photograph, then a panel a word."""
-    caption, _, words = explanation
+    caption, words = explanation.caption, explanation.words
     rows = math.ceil((len(words) + 1) / _MAX_COLUMNS)
     cols = math.ceil((len(words) + 1) / rows)
     shape = min(max(photograph.height / photograph.width, 0.4), 1.4)

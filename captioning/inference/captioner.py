@@ -345,7 +345,7 @@ def _over_images(
 
 
 def _without_words(said: Explanation) -> Caption:
-    return Caption(said.caption, said.log_probability).with_cut(said.cut)
+    return Caption(said.caption, said.log_probability, said.cut)
 
 
 def _listed(images: Source | Iterable[Source]) -> list[Source]:

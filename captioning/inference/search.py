@@ -120,7 +120,7 @@ class Search:
                     share = None if grounding is None else grounding[at].item()
                     own[at] = Word(word.word, maps[at].numpy(), share)
         return [
-            Explanation(vocabulary.decode(ids), log_probability, own).with_cut(not finished)
+            Explanation(vocabulary.decode(ids), log_probability, own, cut=not finished)
             for (ids, log_probability, finished), own in zip(found, words, strict=True)
         ]
 

@@ -1,10 +1,8 @@
 """A caption, and what a model looked at while it chose each word."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-
-_Said = TypeVar("_Said", bound="_Cut")
 
 
 class Word(NamedTuple):
@@ -21,43 +19,31 @@ class Word(NamedTuple):
     grounding: float | None
 
 
-class _Cut:
-    """Beside the fields, as in `os.stat_result`, since programs unpack these tuples."""
-
-    cut: bool = False
-
-    def with_cut(self: _Said, cut: bool) -> _Said:
-        self.cut = cut
-        return self
-
-
-class _Caption(NamedTuple):
-    caption: str
-    log_probability: float
-
-
-class _Explanation(NamedTuple):
-    caption: str
-    log_probability: float
-    words: list[Word]
-
-
-class Caption(_Caption, _Cut):
-    """An image's caption.
+class Caption(NamedTuple):
+    """Holds an image's caption, with its probability.
 
     Attributes:
         caption: the text.
         log_probability: of its words and the end token, without any length penalty.
-        cut: it reached `max_words` before its end. This is no item of the tuple.
+        cut: whether it reached `max_words` before its end.
     """
 
+    caption: str
+    log_probability: float
+    cut: bool = False
 
-class Explanation(_Explanation, _Cut):
-    """A caption with its words' attention.
+
+class Explanation(NamedTuple):
+    """Holds a caption with its words' attention.
 
     Attributes:
         caption: the text.
         log_probability: of its words and the end token, without any length penalty.
         words: a `Word` for each, without the end token.
-        cut: it reached `max_words` before its end. This is no item of the tuple.
+        cut: whether it reached `max_words` before its end.
     """
+
+    caption: str
+    log_probability: float
+    words: list[Word]
+    cut: bool = False

@@ -93,7 +93,7 @@ def test_an_own_model_learns_reloads_and_captions(regions, tmp_path):
     assert captioner.model.config == example.GRUConfig(16, 0.0)
     said = captioner.explain([regions.path(row) for row in regions.split("test")])[2]
     assert (said.caption, said.words[0].attention.shape) == ("a blue ring", (3,))
-    assert len({caption for caption, _ in captioner.n_best(regions.path(0), 4)[0]}) == 4
+    assert len({caption for caption, _, _ in captioner.n_best(regions.path(0), 4)[0]}) == 4
 
 
 def test_an_own_model_resumes_exactly_and_starts_another(regions, tmp_path):

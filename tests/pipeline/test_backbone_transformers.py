@@ -91,7 +91,7 @@ def test_a_run_keeps_the_weights_that_its_folder_had(cli, scenes, tmp_path):
         captioner.describe_rows(prepared, [0]),
         captioner.describe([prepared.path(0)]),
     )
-    assert fresh == (cached.caption, pytest.approx(cached.log_probability, abs=1e-3))
+    assert fresh == (cached.caption, pytest.approx(cached.log_probability, abs=1e-3), cached.cut)
 
 
 @pytest.mark.parametrize("family", ["vit", "swin"])

@@ -127,15 +127,15 @@ def test_the_n_best_captions_come_best_first_with_their_log_probabilities(cli, r
     ranked = captioner.n_best(files, 5)
     assert [own[0] for own in ranked] == list(captioner.describe(files, beam=5))
     for own in ranked:
-        texts, figures = zip(*own, strict=True)
+        texts, figures, _ = zip(*own, strict=True)
         assert (len(set(texts)), list(figures)) == (5, sorted(figures, reverse=True))
     assert cli("caption", run, *files, "--n-best", 5).out.splitlines() == [
         f"{file}\t{text}\t{figure:.3f}"
         for file, own in zip(files, ranked, strict=True)
-        for text, figure in own
+        for text, figure, _ in own
     ]
     first, _ = cli("caption", run, *files, "--n-best", 5, "--json").json()
-    assert first["n_best"] == [said._asdict() | {"cut": False} for said in ranked[0]]
+    assert first["n_best"] == [said._asdict() for said in ranked[0]]
     assert " ".join(word["word"] for word in first["words"]) == first["caption"] == ranked[0][0][0]
     cli("caption", run, *files, "--n-best=5", "--beam=2").assert_refused("need a beam of 5")
     cli("caption", run, *files, "--n-best=5", "--sample").assert_refused("beam search")

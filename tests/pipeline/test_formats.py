@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -37,16 +38,16 @@ def test_version_1_gives_the_captions_that_it_gave():
     prepared, captioner = Data(FIXTURES / "data-v1"), Captioner.load(FIXTURES / "run-v1")
     assert [image.split for image in prepared.images] == ["train"] * 2 + ["val"] * 2 + ["test"] * 2
     found = captioner.decode(prepared.features(range(6)))
-    assert found == [(text, pytest.approx(log_p, abs=1e-3)) for text, log_p in expected]
+    assert found == [(text, pytest.approx(log_p, abs=1e-3), ANY) for text, log_p in expected]
     assert list(captioner.describe([FIXTURES / "scene.png"])) == [
-        (expected[0][0], pytest.approx(expected[0][1], abs=1e-3))
+        (expected[0][0], pytest.approx(expected[0][1], abs=1e-3), ANY)
     ]
 
 
 def test_version_2_gives_the_captions_that_it_gave(tmp_path):
     """Its model has a word detector, and reads regions."""
     expected = json.loads((FIXTURES / "run-v2-captions.json").read_text())
-    expected = [(text, pytest.approx(log_p, abs=1e-3)) for text, log_p in expected]
+    expected = [(text, pytest.approx(log_p, abs=1e-3), ANY) for text, log_p in expected]
     upper_half = {"phrase": "the upper half", "x": 0, "y": 0, "width": 96, "height": 48}
     (regions := tmp_path / "regions").write_text(
         json.dumps([{"id": "scene", "regions": [upper_half]}])
@@ -62,7 +63,7 @@ def test_version_3_gives_the_captions_that_it_gave():
     expected = json.loads((FIXTURES / "run-v3-captions.json").read_text())
     features = Data(FIXTURES / "data-v3").features(range(6))
     found = Captioner.load(FIXTURES / "run-v3").decode(features)
-    assert found == [(text, pytest.approx(log_p, abs=1e-3)) for text, log_p in expected]
+    assert found == [(text, pytest.approx(log_p, abs=1e-3), ANY) for text, log_p in expected]
 
 
 def test_version_3_keeps_region_features_and_a_shared_run():
@@ -72,13 +73,13 @@ def test_version_3_keeps_region_features_and_a_shared_run():
         given = np.load(FIXTURES / "features" / image.file)
         assert np.array_equal(prepared.features([row])[0], given.astype(np.float16))
     found = Captioner.from_pretrained(FIXTURES / "run-v3-shared").describe_rows(prepared, range(6))
-    assert found == [(text, pytest.approx(log_p, abs=1e-3)) for text, log_p in expected]
+    assert found == [(text, pytest.approx(log_p, abs=1e-3), ANY) for text, log_p in expected]
 
 
 def test_version_4_gives_the_captions_that_it_gave_and_knows_its_inputs():
     """Its backbone is a copy from a folder, and it started from another run."""
     expected = json.loads((FIXTURES / "run-v4-captions.json").read_text())
-    expected = [(text, pytest.approx(log_p, abs=1e-3)) for text, log_p in expected]
+    expected = [(text, pytest.approx(log_p, abs=1e-3), ANY) for text, log_p in expected]
     prepared, captioner = Data(FIXTURES / "data-v4"), Captioner.load(FIXTURES / "run-v4")
     assert captioner.describe_rows(prepared, range(6)) == expected
     assert list(captioner.describe([FIXTURES / "scene.png"])) == expected[:1]

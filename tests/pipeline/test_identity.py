@@ -233,7 +233,9 @@ def test_a_model_that_the_user_names_may_be_pickled_or_in_shards(
     monkeypatch.setattr(torch, "load", None)  # a run never needs the pickle
     run = trained(data, tmp_path / "run")
     (cached,) = Captioner.load(run).describe_rows(data, [0])
-    assert said(run, data) == [(cached.caption, pytest.approx(cached.log_probability, abs=1e-3))]
+    assert said(run, data) == [
+        (cached.caption, pytest.approx(cached.log_probability, abs=1e-3), cached.cut)
+    ]
 
 
 def test_a_file_of_regions_is_known_by_its_regions(prepare, scenes, tmp_path):

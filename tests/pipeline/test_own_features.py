@@ -178,7 +178,9 @@ def test_a_result_depends_neither_on_padding_nor_on_the_batch(cli, own):
     rows = data.split("test")
     files = list(map(data.path, rows))
     alone = [captioner.explain(file)[0] for file in files]
-    expected = [(said.caption, pytest.approx(said.log_probability, abs=1e-5)) for said in alone]
+    expected = [
+        (said.caption, pytest.approx(said.log_probability, abs=1e-5), said.cut) for said in alone
+    ]
     assert [len(said.words[0].attention) for said in alone] == [1, 4, 3, 2]
     assert captioner.describe_rows(data, rows) == expected
     assert captioner.decode(F.pad(data.features(rows), (0, 0, 0, 50))) == expected
