@@ -51,7 +51,11 @@ def _warn_of_missing_font() -> None:
 
 
 def _fonts_for(text: str) -> list[str]:
-    """Installed families that between them have its characters, as far as any do."""
+    """Picks installed font families that between them have the text's characters.
+
+    matplotlib falls back only on the families that it is given. Given all that are installed, it
+    opens every one, and takes seconds for each picture.
+    """
     families = [_FONT]
     missing = set("".join(text.split())) - _characters(font_manager.findfont(_FONT))
     for font in sorted(font_manager.fontManager.ttflist, key=lambda font: font.name):
