@@ -53,7 +53,6 @@ class _Manifest(msgspec.Struct, kw_only=True):
     backend: str | None = None
     init: str | None = None
     validation: ValidationSplit | None = None
-    failed: bool = False
     training_pictures: str | None = None
 
 
@@ -73,7 +72,6 @@ class Run:
         region_spec: where its regions came from, if its model reads any.
         init: the run that it started from; unused after its first checkpoint.
         validation: what its epochs are scored on; None before format version 3.
-        failed: it diverged or ran out of memory in its first epoch, so a new run may replace it.
         is_new: no trainer has stored it yet.
         has_own_model: its model is of a class of your own.
         model_class: that class, if it was given. Without it, `recipe.model` is empty.
@@ -96,7 +94,6 @@ class Run:
     region_spec: RegionSpec | None = None
     init: Path | None = None
     validation: ValidationSplit | None = None
-    failed: bool = False
     is_new: bool = False
     has_own_model: bool = False
     model_class: ModelClass | None = None
@@ -127,7 +124,6 @@ class Run:
             manifest.regions and manifest.regions.opened_in(folder),
             None if manifest.init is None else Path(manifest.init),
             manifest.validation,
-            manifest.failed,
             has_own_model=manifest.model_kind == OWN,
             model_class=own_class,
             training_pictures=manifest.training_pictures,
@@ -161,7 +157,6 @@ class Run:
             backend=self.backend,
             init=str(self.init) if self.init else None,
             validation=self.validation,
-            failed=self.failed,
             training_pictures=self.training_pictures,
         )
         with self.reporting_write_errors():

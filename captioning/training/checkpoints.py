@@ -13,9 +13,9 @@ from gridlstm.captioning.files import reporting_damage
 from gridlstm.captioning.runs import weights
 from gridlstm.captioning.runs.run import BEST, LAST, Run
 from gridlstm.captioning.training.divergence import DivergenceError
-from gridlstm.captioning.training.folder_lock import saved_epoch
 from gridlstm.captioning.training.history import Epoch, Position, with_start
 from gridlstm.captioning.training.learner import Learner
+from gridlstm.captioning.training.run_folder import saved_epochs
 from gridlstm.captioning.training.tracker import Tracker
 
 
@@ -41,8 +41,8 @@ def read_last(run: Run) -> Checkpoint | None:
     if run.is_new:
         return None
     if not path.exists():
-        # A crash can come between the first epoch's two files. Running it again loses nothing.
-        if (run.folder / BEST).exists() and saved_epoch(run, BEST) != 1:
+        # With no more than its first epoch in BEST, running that again loses nothing.
+        if (run.folder / BEST).exists() and saved_epochs(run, BEST) != 1:
             raise UserError(
                 f"{run.folder} has no {LAST}, which --resume needs. A new run can start from its "
                 f"best weights, with --init {run.folder}"

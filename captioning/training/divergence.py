@@ -6,6 +6,7 @@ import statistics
 
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.runs.run import Run
+from gridlstm.captioning.training.run_folder import is_untrained
 
 # A loss has exploded once the median of so many steps is this many times that of a blind guess.
 # The median, since training recovers from a single spike.
@@ -19,8 +20,9 @@ class DivergenceError(UserError):
         lower = f"a lower {rate} than {getattr(config, rate):g}"
         if config.finetunes(config.epochs) and (epoch > 1 or config.finetunes(epoch)):
             lower += ", or a lower finetune_learning_rate if the CNN was being trained"
+        elsewhere = "" if is_untrained(run.folder) else "another --out and "
         advice = (
-            f"Start it again, without --resume, with {lower}"
+            f"Start it again, without --resume, with {elsewhere}{lower}"
             if epoch == 1
             else f"Its best weights are kept: give --init {run.folder} and another --out, with the "
             f"training settings that you gave it but {lower}"

@@ -16,7 +16,7 @@ from gridlstm.captioning.runs.trained_images import (
     trained_with,
 )
 from gridlstm.captioning.training import recipes, validation_split
-from gridlstm.captioning.training.folder_lock import check_new, is_false_start
+from gridlstm.captioning.training.run_folder import check_available, is_untrained
 from gridlstm.models import PRESETS, Recipe
 
 Model = str | ModelClass | None  # a preset, a user's own class, or the default
@@ -56,7 +56,7 @@ def _check_trainable(data: Data, preset: str, recipe: Recipe) -> None:
 
 
 def _way_to_a_new_run(folder: Path) -> str:
-    if is_false_start(folder):
+    if is_untrained(folder):
         return "Leave out --resume to start it again"
     if (folder / BEST).exists():
         return f"Start a new run, with --init {folder} and another --out"
@@ -95,7 +95,7 @@ def new_run(
     vocabulary = Vocabulary.build(captions, rules=recipe.text)
     seen = trained_images(source, data) if source else None
     validation = validation_split.describe(data, recipe.model.needs_regions, seen)
-    check_new(folder)  # last, so that the trainer's lock follows at once
+    check_available(folder)  # last, so that the trainer's lock follows at once
     return Run(
         folder,
         preset,
@@ -149,6 +149,5 @@ def resumed_run(
         recipe=recipe,
         data_folder=data.folder,
         validation=validation,
-        failed=False,
         training_pictures=pictures or pictures_digest(data),
     )

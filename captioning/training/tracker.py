@@ -1,6 +1,8 @@
 """Tracks a training's position, losses and times."""
 
+import contextlib
 import time
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -8,9 +10,13 @@ from torch import Tensor
 
 from gridlstm.captioning import distributed
 from gridlstm.captioning.runs.run import CURVES, Run
-from gridlstm.captioning.training.curves import EPOCH_LOSS, Curves, Point
 from gridlstm.captioning.training.divergence import LossWatch
 from gridlstm.captioning.training.history import Epoch, Position
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+_Point = tuple[int, dict[str, float]]  # a step, and each curve's value there
 
 _EPOCH_CIDER = "epoch/CIDEr"
 _FLUSH_STEPS = 20  # reading a loss makes the host wait for the device
@@ -29,7 +35,8 @@ class Tracker:
         self.start = start  # epoch 0, if the weights from `init` have been scored
         self.status = ""  # for a progress bar
         self._run, self._steps_per_epoch = run, steps_per_epoch
-        self._curves = Curves(run.folder / CURVES)
+        self._writer: SummaryWriter | None = None  # opened at the first point, by the first process
+        self._first_step = self.step + 1
         self._watch = LossWatch(run)
         self._pending: list[tuple[Tensor, float, float, float]] = []
         self.start_clock()
@@ -56,7 +63,7 @@ class Tracker:
 
     def flush(self) -> None:
         """Brings `position` up to date, and raises if the loss has diverged."""
-        done, epoch, points = self.position, self.epoch, list[Point]()
+        done, epoch, points = self.position, self.epoch, list[_Point]()
         self_critical = self._run.recipe.training.is_self_critical(epoch)
         first = self.step - len(self._pending) + 1
         steps = self._gather_pending()
@@ -74,9 +81,10 @@ class Tracker:
         done.seconds += time.perf_counter() - self._clock
         self.start_clock()
 
-    def add_start(self, cider: float) -> None:
-        self.start = Epoch(0, None, cider, 0.0)
-        self._write_curves([(0, {_EPOCH_CIDER: cider})])
+    def plot_start(self) -> None:
+        """Adds the starting weights' CIDEr, if they have one, to its curve."""
+        if self.start and self.start.cider is not None:
+            self._write_curves([(0, {_EPOCH_CIDER: self.start.cider})])
 
     def end_epoch(self, cider: float | None) -> Epoch:
         self.flush()
@@ -84,11 +92,17 @@ class Tracker:
         self_critical = self._run.recipe.training.is_self_critical(number)
         loss, reward = done.loss / done.steps, done.reward / done.steps if self_critical else None
         epoch = Epoch(number, loss, cider, done.seconds, done.waiting_seconds, reward)
-        values = {EPOCH_LOSS: loss, _EPOCH_CIDER: cider, "time/epoch": done.seconds}
+        values = {"epoch/loss": loss, _EPOCH_CIDER: cider, "time/epoch": done.seconds}
         self._write_curves([(self.step, {tag: x for tag, x in values.items() if x is not None})])
         self.history.append(epoch)
         self.position, self.status = Position(), ""
         return epoch
+
+    def close(self) -> None:
+        """Closes the file of curves."""
+        if self._writer:
+            with contextlib.suppress(OSError):  # it repeats the error of a write that failed
+                self._writer.close()
 
     def _gather_pending(self) -> list[tuple[float, float, float, float]]:
         """The pending steps, with the shares of all processes summed, and their longest wait."""
@@ -99,9 +113,18 @@ class Tracker:
         (loss, reward, _), waited = shares.sum(0).tolist(), shares[:, 2].max(0).tolist()
         return list(zip(loss, reward, rates, waited, strict=True))
 
-    def _write_curves(self, points: list[Point]) -> None:
+    def _write_curves(self, points: list[_Point]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
         def write() -> None:
             with self._run.reporting_write_errors():
-                self._curves.write(points)
+                if self._writer is None:
+                    # purge_step hides what a killed trainer wrote after its last checkpoint.
+                    folder = self._run.folder / CURVES
+                    self._writer = SummaryWriter(folder, purge_step=self._first_step)
+                for step, values in points:
+                    for tag, value in values.items():
+                        self._writer.add_scalar(tag, value, step)
+                self._writer.flush()  # so that no checkpoint is ahead of the curves
 
         distributed.on_rank_zero(write)

@@ -4,11 +4,9 @@ import collections
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator
 
 import torch
 
-from gridlstm._diagnostics import is_out_of_memory
 from gridlstm.captioning import distributed
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.detector_fit import fit_detector
@@ -22,12 +20,12 @@ from gridlstm.captioning.training.backend_choice import choose_backend, model_ba
 from gridlstm.captioning.training.batches import Batches
 from gridlstm.captioning.training.cider import plain_cider
 from gridlstm.captioning.training.divergence import DivergenceError
-from gridlstm.captioning.training.folder_lock import FolderLock, clear_false_start
 from gridlstm.captioning.training.history import Epoch, Position, best_epoch
 from gridlstm.captioning.training.interruption import Interruption, exit_for_signal
 from gridlstm.captioning.training.learner import Learner
 from gridlstm.captioning.training.limits import check_limits
 from gridlstm.captioning.training.phases import Phases
+from gridlstm.captioning.training.run_folder import FolderLock, clear_untrained
 from gridlstm.captioning.training.tracker import Tracker
 from gridlstm.captioning.training.transfer import start_from
 from gridlstm.captioning.training.validation_split import validation_rows
@@ -89,7 +87,7 @@ class Trainer:
         if reason := self._why_finished():
             logger.info(reason)
             return self.history
-        with self._lock.acquired(), self._noting_failure():
+        with self._lock.acquired(), contextlib.closing(self._tracker):
             self._prepare()
             with self._interruption.deferred():
                 while not (reason := self._why_finished()):
@@ -130,17 +128,6 @@ class Trainer:
     def _plateau(self) -> str:
         return f"validation CIDEr has not risen for {self.config.patience} epochs"
 
-    @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        """Lets a new run replace one whose settings did not carry it through its first epoch."""
-        try:
-            yield
-        except Exception as error:
-            unfit = isinstance(error, DivergenceError) or is_out_of_memory(error)
-            if unfit and self._is_prepared and not self.history and distributed.rank() == 0:
-                dataclasses.replace(self.run, failed=True).save()
-            raise
-
     def _restore_best(self) -> None:
         """From the last checkpoint. No epoch whose weights are gone can be the best again."""
         at_an_epochs_end, start = not self._tracker.position.steps, self._tracker.start
@@ -162,27 +149,28 @@ class Trainer:
         distributed.on_rank_zero(self._save_run)
         report.announce(self.run, self.data, self.model, self.device)
         report.warn_if_short(self.run, self.steps_per_epoch)
-        fits = self.run.recipe.model.needs_detector and not self._has_detector
-        if fits:
+        if self.run.recipe.model.needs_detector and not self._has_detector:
             distributed.on_rank_zero(self._fit_detector)
-        if not self._is_new:
-            logger.info(f"Resuming in {self._place()}")
-        elif fits or self.run.init:
+        if self._is_new:
             if self.run.init:
                 self._score_start()
-            self._save(best=self._tracker.start is not None)  # so that resuming needs neither again
+            # Step 0 is saved so that resuming repeats none of this, and `is_untrained` can tell.
+            self._save(best=self._tracker.start is not None)
+            self._tracker.plot_start()
+        else:
+            logger.info(f"Resuming in {self._place()}")
         self._is_prepared = True
 
     def _score_start(self) -> None:
         """Scores the weights from `init`, so that only an epoch that beats them replaces them."""
         self.learner.begin_epoch(1)  # gives every process the detector that the first has fitted
         if (cider := self._validate()) is not None:
-            self._tracker.add_start(cider)
+            self._tracker.start = Epoch(0, None, cider, 0.0)
             logger.info(f"The starting weights have validation CIDEr {cider:.3f}")
 
     def _save_run(self) -> None:
         if self.run.is_new:
-            clear_false_start(self.run.folder)
+            clear_untrained(self.run.folder)
         if self._is_new and (own := self.data.backbone_state()):
             weights.write_tensors(self.run, weights.OWN_BACKBONE, own, [])
         record_training(self.run, self.data)

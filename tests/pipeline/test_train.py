@@ -1,6 +1,7 @@
 """`gridlstm train`: settings, checkpoints and resuming."""
 
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -11,11 +12,11 @@ import pytest
 import torch
 
 from gridlstm.captioning.runs.run import BEST, LAST, Run
-from gridlstm.captioning.runs.weights import read_tensors
+from gridlstm.captioning.runs.weights import read_progress, read_tensors
 from gridlstm.captioning.training.start import resumed_run
 from gridlstm.captioning.training.trainer import Trainer
 from support.backends import CPU
-from support.training import generated_data, history, same, tiny_trainer, weights
+from support.training import at_call, generated_data, history, same, tiny_trainer, weights
 
 
 def test_the_loss_falls(run):
@@ -77,6 +78,7 @@ def test_tensorboard_has_each_step_once_after_a_crash(tmp_path):
     tiny_trainer(folder, data, batch_images=4, epochs=1).train()
     checkpoint = (folder / LAST).read_bytes()
     for _ in range(2):
+        time.sleep(1)  # TensorBoard orders the files by their names, which have whole seconds
         (folder / LAST).write_bytes(checkpoint)
         again = Trainer(resumed_run(folder, data, None, {"epochs": 2}), data, torch.device("cpu"))
         epochs = again.train()
@@ -87,6 +89,20 @@ def test_tensorboard_has_each_step_once_after_a_crash(tmp_path):
     assert [(point.step, point.value) for point in events.Scalars("epoch/CIDEr")] == [
         (3 * epoch.epoch, pytest.approx(epoch.cider)) for epoch in epochs
     ]
+
+
+def test_tensorboard_keeps_the_step_that_a_run_was_resumed_after(tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    data, folder = generated_data(tmp_path / "data"), tmp_path / "run"
+    at_call(monkeypatch, Trainer, "_validate", 1, lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        tiny_trainer(folder, data, batch_images=4).train()
+    time.sleep(1)
+    Trainer(resumed_run(folder, data, None), data, torch.device("cpu")).train()
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [point.step for point in events.Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]
+    assert [point.step for point in events.Scalars("epoch/loss")] == [3, 6]
 
 
 def test_features_are_read_ahead_and_the_wait_is_logged(tmp_path, monkeypatch, messages):
@@ -129,7 +145,9 @@ def test_a_run_is_never_overwritten_and_can_be_extended(cli, train, run, tmp_pat
 
 def test_a_diverged_epoch_is_not_saved(cli, train, tmp_path):
     cli(*train, "--out", tmp_path, "--set", "learning_rate=1e30").assert_refused("diverged")
-    assert not list(tmp_path.glob("*.safetensors"))
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == [LAST]
+    assert read_progress(Run.open(tmp_path), LAST)["position"]["steps"] == 0
+    assert history(tmp_path) == []
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """Signals, SIGKILL, a full disk, divergence and a second trainer: nothing is lost."""
 
+import errno
 import itertools
 import random
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -68,7 +70,7 @@ def test_a_signal_cuts_validation_short(cli, small, tmp_path, monkeypatch):
 def test_a_second_ctrl_c_does_not_wait(cli, small, tmp_path, monkeypatch):
     at_call(monkeypatch, Learner, "update", 2, lambda _: [signal.raise_signal(2) for _ in "12"])
     assert cli(*command(small), "--out", tmp_path).status == 130
-    assert not (tmp_path / LAST).exists()
+    assert read_progress(Run.open(tmp_path), LAST)["position"]["steps"] == 0
 
 
 def kill_until_finished(start, folder, moments):
@@ -97,10 +99,12 @@ def test_sigkill_at_random_moments(small, tmp_path, rounds):
 
 
 @pytest.mark.parametrize(
-    "renames", [(3, 6, 8), pytest.param(range(1, 12), marks=pytest.mark.full)], ids=["some", "all"]
+    "renames",
+    [(3, 4, 7, 9), pytest.param(range(1, 13), marks=pytest.mark.full)],
+    ids=["some", "all"],
 )
 def test_sigkill_in_each_save(small, tmp_path, renames):
-    """Three JSON files, and twice: two steps' checkpoints, the best and the last."""
+    """Three JSON files, step 0, and twice: two steps' checkpoints, the best and the last."""
     start = command(small, epochs=2, save_minutes=EVERY_STEP, learning_rate=1e-6)
     assert not run_until_killed([*start, "--out", tmp_path / "whole"])
     for rename in renames:
@@ -120,6 +124,23 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, small, tmp_path, name
     assert (run / LAST).read_bytes() == before
     assert cli(*resume(small, run), "--epochs", 3).status == 0
     assert_same_run(tmp_path / "whole", run)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_full_disk_under_the_curves_is_an_error_and_no_hang(cli, small, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill_disk(_):
+        monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", fail)
+
+    threads = set(threading.enumerate())
+    at_call(monkeypatch, Learner, "update", 5, fill_disk)
+    cli(*command(small), "--out", tmp_path).assert_refused(tmp_path, "No space left", "--resume")
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(1)  # the writer's, whose exception belongs to this test
+    monkeypatch.undo()
+    assert "of 3" in cli(*resume(small, tmp_path)).out
 
 
 @pytest.mark.parametrize("harm", ["loss", "gradient", "probabilities"])

@@ -187,8 +187,8 @@ def test_a_damaged_start_loses_its_score(cli, small, source, tmp_path, monkeypat
     assert read_history(Run.open(tmp_path), BEST)[-1]["epoch"] == 2
 
 
-def test_a_first_epoch_that_diverges_is_a_false_start(cli, small, source, tmp_path):
-    start = (*from_source(small, source, save_minutes=EVERY_STEP), "--out", tmp_path)
+def test_a_first_epoch_that_diverges_can_start_again(cli, small, source, tmp_path):
+    start = (*from_source(small, source), "--out", tmp_path)
     cli(*start, "--set=learning_rate=1e30").assert_refused("diverged in epoch 1")
     assert same(weights(tmp_path, BEST), weights(source, BEST))
     cli(*start, "--init", tmp_path).assert_refused("Choose another --out")

@@ -42,15 +42,23 @@ def scored(monkeypatch, *ciders):
     ("preset", "rate"), [("adaptive", 1e30), ("adaptive", 30), ("concepts-lstm", 1e30)]
 )
 def test_a_run_that_diverged_at_once_starts_again(cli, small, tmp_path, preset, rate):
-    start, run = command(small, preset, epochs=1, save_minutes=EVERY_STEP), tmp_path / "run"
+    start, run = command(small, preset, epochs=1), tmp_path / "run"
     diverged = cli(*start, f"--set=learning_rate={rate}", "--out", run)
-    diverged.assert_refused("diverged in epoch 1", "Start it again", "lower learning_rate")
+    diverged.assert_refused("diverged in epoch 1", "Start it again", "with a lower learning_rate")
     cli(*start, "--out", run, "--resume").assert_refused("Leave out --resume")
     for folder in (run, tmp_path / "fresh"):
         assert cli(*start, "--out", folder).status == 0
     assert_same_run(run, tmp_path / "fresh")
-    assert len(list((run / "tensorboard").iterdir())) == 1
+    assert len(list(run.glob("tensorboard/events.*"))) == 1
     cli(*start, "--out", run).assert_refused("already exists")
+
+
+def test_a_divergence_after_a_saved_step_needs_another_folder(cli, small, tmp_path):
+    start = (*command(small, epochs=1, save_minutes=EVERY_STEP), "--out", tmp_path)
+    cli(*start, "--set=learning_rate=1e30").assert_refused("with another --out and a lower")
+    before = (tmp_path / LAST).read_bytes()
+    cli(*start).assert_refused("already exists")
+    assert (tmp_path / LAST).read_bytes() == before
 
 
 def test_a_later_divergence_leads_to_init(cli, small, tmp_path, monkeypatch):
@@ -71,16 +79,33 @@ def test_a_spike_is_no_divergence_but_a_lasting_rise_is(small, tmp_path):
 
 
 @pytest.mark.parametrize("fail", [fail_on_a_gpu, fail_on_a_cpu])
-def test_after_too_little_memory_it_resumes_or_starts_again(
-    cli, small, tmp_path, monkeypatch, fail
-):
-    start, run = command(small, epochs=1, save_minutes=EVERY_STEP), tmp_path / "run"
+def test_after_too_little_memory_it_resumes(cli, small, tmp_path, monkeypatch, fail):
+    start = (*command(small, epochs=1, save_minutes=EVERY_STEP), "--out", tmp_path)
     at_call(monkeypatch, Learner, "accumulate", 3, fail)
-    cli(*start, "--out", run).assert_refused("out of memory", "micro_batches")
-    copy = shutil.copytree(run, tmp_path / "copy")
-    assert "after 2 of its 3 steps" in cli(*resume(small, copy), "--set=micro_batches=2").err
-    assert not Run.open(copy).failed
-    assert cli(*start, "--out", run, "--set=batch_images=2").status == 0
+    cli(*start).assert_refused("out of memory", "micro_batches")
+    cli(*start).assert_refused("Add --resume")
+    assert "after 2 of its 3 steps" in cli(*resume(small, tmp_path), "--set=micro_batches=2").err
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [(Run, "save"), (Trainer, "_fit_detector"), (Learner, "accumulate"), (Trainer, "_validate")],
+)
+def test_a_command_that_saved_no_step_can_be_repeated(
+    cli, small, tmp_path, monkeypatch, owner, method
+):
+    start, run = command(small, "concepts-lstm", epochs=1), tmp_path / "run"
+    at_call(monkeypatch, owner, method, 1, fail_on_a_gpu)
+    cli(*start, "--out", run).assert_refused("out of memory")
+    (run / "tensorboard").mkdir(exist_ok=True)
+    notes = [run / "notes.txt", run / "tensorboard" / "notes.txt"]
+    for note in notes:
+        note.write_text("mine")
+    for folder in (run, tmp_path / "fresh"):
+        assert cli(*start, "--out", folder).status == 0
+    assert_same_run(run, tmp_path / "fresh")
+    assert len(list(run.glob("tensorboard/events.*"))) == 1
+    assert [note.read_text() for note in notes] == ["mine"] * 2
 
 
 def test_a_finished_run_without_its_weights_keeps_its_curves(cli, train, run, tmp_path):

@@ -1,7 +1,6 @@
-"""Who may write into a run's folder: one trainer at a time, and a new one if nothing is lost."""
+"""Guards a run's folder: it takes one trainer at a time, and never loses a saved training step."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,53 +12,51 @@ from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import check_unused, reporting_damage
 from gridlstm.captioning.runs.run import BEST, CURVES, LAST, MANIFEST, TRAINED, Run
 from gridlstm.captioning.runs.weights import OWN_BACKBONE, read_history, read_progress
-from gridlstm.captioning.training.curves import has_an_epoch
 from gridlstm.captioning.training.history import Epoch
 
 _LOCK = "train.lock"
+_EVENT_FILES = f"{CURVES}/events.out.tfevents.*"
 
 
-def saved_epoch(run: Run, name: str) -> int:
+def saved_epochs(run: Run, name: str) -> int:
     """Reads how many epochs had been finished when a checkpoint was written."""
     history = read_history(run, name)
     with reporting_damage(run.folder / name):
         return sum(epoch.epoch > 0 for epoch in msgspec.convert(history, list[Epoch]))
 
 
-def is_false_start(folder: Path) -> bool:
-    """Whether a trainer left the folder before it saved a step, or failed in its first epoch."""
-    has_best, has_last = (folder / BEST).exists(), (folder / LAST).exists()
-    if (has_best and not has_last) or has_an_epoch(folder / CURVES):
-        return False
-    if not (folder / MANIFEST).exists():
-        return (folder / _LOCK).exists() and not has_last
+def is_untrained(folder: Path) -> bool:
+    """Tells whether a trainer left the folder without ever saving a training step.
+
+    A trainer writes LAST at step 0, before BEST or any curve. So a folder with either of those but
+    no LAST is a run from which files were removed.
+    """
+    has_best = (folder / BEST).exists()
+    if not (folder / LAST).exists():
+        return (folder / _LOCK).exists() and not has_best and not any(folder.glob(_EVENT_FILES))
     try:
         run = Run.open(folder)
-        if not has_last:
-            return True
-        if has_best and saved_epoch(run, BEST):
-            return False
         steps = read_progress(run, LAST).get("position", {}).get("steps")
-        return not saved_epoch(run, LAST) and (run.failed or steps == 0)
+        return not (steps or saved_epochs(run, LAST) or (has_best and saved_epochs(run, BEST)))
     except UserError:  # what cannot be read may be anything
         return False
 
 
-def check_new(folder: Path) -> None:
-    """Refuses a folder with anything in it but a false start."""
-    if is_false_start(folder):
+def check_available(folder: Path) -> None:
+    """Refuses a folder for a new run, unless it is empty or its run is untrained."""
+    if is_untrained(folder):
         return
     if (folder / MANIFEST).exists():
         check_unused(folder, "Add --resume to continue it, or choose another --out")
     check_unused(folder, "It is no run that --resume could continue; choose another --out")
 
 
-def clear_false_start(folder: Path) -> None:
-    """In an order that leaves a false start at every moment."""
-    check_new(folder)
-    for name in (BEST, LAST, MANIFEST, TRAINED, OWN_BACKBONE):
-        (folder / name).unlink(missing_ok=True)
-    shutil.rmtree(folder / CURVES, ignore_errors=True)
+def clear_untrained(folder: Path) -> None:
+    """Removes an untrained run's own files, in an order that leaves it untrained at any moment."""
+    check_available(folder)
+    names = (BEST, LAST, MANIFEST, TRAINED, OWN_BACKBONE)
+    for path in [*folder.glob(_EVENT_FILES), *(folder / name for name in names)]:
+        path.unlink(missing_ok=True)
 
 
 class FolderLock:
