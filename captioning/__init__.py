@@ -1,4 +1,4 @@
-"""Data, training, evaluation and the command line for the captioning models.
+"""Prepares data for the captioning models, and trains, runs and scores them.
 
 The names below, and those that `metrics` and `detector_fit` export, are public. The examples in
 their docstrings run in a clone of the repository, on the tiny folders that its tests keep.

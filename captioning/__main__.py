@@ -1,4 +1,4 @@
-"""`python -m gridlstm.captioning` is the `gridlstm` command."""
+"""Runs the `gridlstm` command as `python -m gridlstm.captioning`."""
 
 from gridlstm.captioning.cli import main
 

@@ -1,4 +1,4 @@
-"""The package's public names, which its `__init__` imports when one is first used."""
+"""Imports the package's public names. Its `__init__` loads this module when one is first used."""
 
 # ruff: noqa: F401
 from gridlstm.captioning.api.evaluate import Evaluation, evaluate

@@ -25,11 +25,11 @@ _RATE_TIMES_CHANNELS = 2.0
 
 
 class DetectorScores(NamedTuple):
-    """Mean average precisions, over the words that the images' captions have.
+    """Holds mean average precisions, over the words that the images' captions have.
 
     Attributes:
-        detector: that of the detector.
-        frequency: that of a guess that gives each word its frequency, whatever the image.
+        detector: the detector's precision.
+        frequency: the precision of a guess that gives each word its frequency, whatever the image.
         words: how many words the means are over.
     """
 
@@ -44,14 +44,14 @@ def _detector_of(model: CaptioningModel) -> WordDetector:
     return model.detector
 
 
-def _presence(data: Data, rows: Sequence[int], vocabulary: Vocabulary, words: int) -> Tensor:
-    """(rows,words): whether any caption of an image has each of the detector's words."""
+def _word_presence(data: Data, rows: Sequence[int], vocabulary: Vocabulary, words: int) -> Tensor:
+    """Tells whether any caption of an image has each of the detector's words, as (rows,words)."""
     present = np.zeros((len(rows), words), bool)
-    for at, row in enumerate(rows):
+    for index, row in enumerate(rows):
         ids = {
             w - FIRST_WORD for text in data.images[row].captions for w in vocabulary.encode(text)
         }
-        present[at, [word for word in ids if 0 <= word < words]] = True
+        present[index, [word for word in ids if 0 <= word < words]] = True
     return torch.from_numpy(present)
 
 
@@ -60,10 +60,10 @@ def fit_detector(model: CaptioningModel, data: Data, vocabulary: Vocabulary, see
     """Fits `model.detector` anew, in place, on its device and from the training split alone.
 
     Args:
-        model: one whose configuration has `word_detector`.
+        model: a model whose configuration has `word_detector`.
         data: the features and captions.
-        vocabulary: the model's.
-        seed: of the order of the images.
+        vocabulary: the model's vocabulary.
+        seed: the random seed for the order of the images.
 
     Example:
         >>> from gridlstm.captioning import Run
@@ -76,7 +76,7 @@ def fit_detector(model: CaptioningModel, data: Data, vocabulary: Vocabulary, see
     detector, rows = _detector_of(model), np.array(data.split("train"))
     assert isinstance(model.config, SceneConfig)
     device, (words, channels) = detector.weight.device, detector.weight.shape
-    present = _presence(data, rows.tolist(), vocabulary, words)
+    present = _word_presence(data, rows.tolist(), vocabulary, words)
     counts = torch.from_numpy(np.count_nonzero(present.numpy(), 0))
     detector.reset((counts + 0.5) / (len(rows) + 1), math.prod(data.feature_shape[:2]))
 
@@ -104,7 +104,7 @@ def fit_detector(model: CaptioningModel, data: Data, vocabulary: Vocabulary, see
 
 
 def average_precision(scores: Tensor, present: Tensor) -> float:
-    """The mean precision at the score of each true item. Equal scores rank together."""
+    """Averages the precision at the score of each true item. Equal scores rank together."""
     ranked, hits = scores.sort().values, scores[present].sort().values
     as_high = len(ranked) - torch.searchsorted(ranked, hits)
     true_as_high = len(hits) - torch.searchsorted(hits, hits)
@@ -118,9 +118,9 @@ def score_detector(
     """Measures how well a model's word detector ranks a split's images for each word.
 
     Args:
-        model: one with a fitted detector.
+        model: a model with a fitted detector.
         data: the features and captions.
-        vocabulary: the model's.
+        vocabulary: the model's vocabulary.
         split: "train", "val" or "test".
 
     Returns:
@@ -135,11 +135,11 @@ def score_detector(
         (1.0, 0.83, 3)
     """
     detector, rows = _detector_of(model), data.split(split)
-    present = _presence(data, rows, vocabulary, len(detector.bias))
+    present = _word_presence(data, rows, vocabulary, len(detector.bias))
     seen = present.any(0)
     if not seen.any():
         return None
-    batches = (rows[at : at + _BATCH_IMAGES] for at in range(0, len(rows), _BATCH_IMAGES))
+    batches = (rows[start : start + _BATCH_IMAGES] for start in range(0, len(rows), _BATCH_IMAGES))
     device = detector.weight.device
     scores = torch.cat([detector(data.features(batch).to(device)).cpu() for batch in batches])
     present, scores = present[:, seen], scores[:, seen]

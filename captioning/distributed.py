@@ -1,4 +1,4 @@
-"""Several processes under torchrun. In a process on its own, each function does the plain thing."""
+"""Coordinates the processes under torchrun. Each function also works in a process on its own."""
 
 import contextlib
 import datetime
@@ -46,9 +46,9 @@ def process_group(device: torch.device) -> Iterator[torch.device]:
         return
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        if device.index >= (present := torch.cuda.device_count()):
+        if device.index >= (gpu_count := torch.cuda.device_count()):
             raise UserError(
-                f"there is no {device} for this process. Use --nproc-per-node {present}"
+                f"there is no {device} for this process. Use --nproc-per-node {gpu_count}"
             )
         torch.cuda.set_device(device)
     # What the hosts tell each other goes through gloo, and so never waits for a GPU.
@@ -66,7 +66,7 @@ def process_group(device: torch.device) -> Iterator[torch.device]:
 
 
 def all_gather(value: T) -> list[T]:
-    """Every process's value, by rank."""
+    """Returns every process's value, by rank."""
     if not _in_group():
         return [value]
     values: list[Any] = [None] * world_size()
@@ -75,16 +75,16 @@ def all_gather(value: T) -> list[T]:
 
 
 def all_reduce_max(*values: int) -> list[int]:
-    """For each value, the largest that any process has. This is cheap enough for every step."""
+    """Returns each value's maximum over the processes. This is cheap enough for every step."""
     if not _in_group():
         return list(values)
-    agreed = torch.tensor(values)
-    dist.all_reduce(agreed, dist.ReduceOp.MAX)
-    return agreed.tolist()
+    maxima = torch.tensor(values)
+    dist.all_reduce(maxima, dist.ReduceOp.MAX)
+    return maxima.tolist()
 
 
 def all_reduce_sum(tensor: torch.Tensor) -> None:
-    """Replaces it with the sum of all processes'."""
+    """Sums a tensor over the processes, in place."""
     if _in_group():
         dist.all_reduce(tensor)
 
@@ -104,7 +104,7 @@ def on_rank_zero(work: Callable[[], T]) -> T:
 
 
 def replicate(module: nn.Module) -> nn.Module:
-    """The module with the first process's weights, and with gradients that are the mean of all."""
+    """Wraps a module so that it has the first process's weights, and the mean of all gradients."""
     if not _in_group():
         return module
     replica = DistributedDataParallel(module)
@@ -114,7 +114,7 @@ def replicate(module: nn.Module) -> nn.Module:
 
 
 def no_sync(module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[Any]:
-    """If `enabled`, the gradients of a replicated module stay here until a later backward pass."""
+    """Defers a replicated module's exchange of gradients to a later backward pass, if `enabled`."""
     if enabled and isinstance(module, DistributedDataParallel):
         return module.no_sync()
     return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""The errors for a user's mistake, and for work that partly failed."""
+"""Defines the errors for a user's mistake, and for work that partly failed."""
 
 import re
 from typing import Any
@@ -7,11 +7,11 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause, and the command line prints nothing else."""
+    """Reports bad input. The message names the cause, and the command line prints nothing else."""
 
 
 class IncompleteError(RuntimeError):
-    """A part of the work failed, such as one metric. The attribute `result` holds the rest."""
+    """Reports that a part of the work failed, such as one metric. `result` holds the rest."""
 
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
@@ -19,7 +19,7 @@ class IncompleteError(RuntimeError):
 
 
 def brief(error: Exception) -> str:
-    """Another library's message, cut to fit in the one line of a UserError."""
+    """Shortens another library's message, to fit in the one line of a UserError."""
     return " ".join(str(error).split())[:300]
 
 

@@ -1,4 +1,4 @@
-"""Reading our own files, and writing them so that a crash loses nothing."""
+"""Reads gridlstm's own files, and writes them so that a crash loses nothing."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ StrPath = str | os.PathLike[str]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 # What keeps a healthy file from being read.
-_NOT_DAMAGE: dict[int | None, str] = {
+_READ_ERROR_ADVICE: dict[int | None, str] = {
     errno.ENOMEM: "there is too little memory to map it. Raise the limit (ulimit -v)",
     errno.EMFILE: "too many files are open. Raise the limit (ulimit -n)",
     errno.EACCES: "permission denied",
@@ -26,12 +26,12 @@ _NOT_DAMAGE: dict[int | None, str] = {
 
 
 def files_under(folder: Path) -> list[Path]:
-    """At any depth, sorted, and without hidden ones. A linked folder is entered once."""
+    """Lists files at any depth, sorted, without hidden ones. A linked folder is entered once."""
 
     def fail(error: OSError) -> None:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
 
-    found: list[Path] = []
+    paths: list[Path] = []
     entered = set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         if (real := Path(parent).resolve()) in entered:
@@ -39,8 +39,8 @@ def files_under(folder: Path) -> list[Path]:
             continue
         entered.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found += (Path(parent, name) for name in names if not name.startswith("."))
-    return sorted(file for file in found if file.is_file())
+        paths += (Path(parent, name) for name in names if not name.startswith("."))
+    return sorted(file for file in paths if file.is_file())
 
 
 def read_span(path: Path, start: int, length: int) -> bytes:
@@ -60,7 +60,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def write_by_rename(path: Path, content: bytes) -> None:
-    """Leaves the old file whole unless the new one has reached the disk."""
+    """Writes a file atomically: the old one stays whole until the new one has reached the disk."""
     partial = path.with_name(path.name + ".partial")
     try:
         with naming(path), partial.open("wb") as file:
@@ -81,12 +81,13 @@ def json_line(value: object) -> bytes:
 
 
 def check_unused(folder: Path, advice: str = "Choose another --out, or remove it") -> None:
+    """Raises UserError unless the folder is empty, or does not exist."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists and is not an empty folder. {advice}")
 
 
 def parse_stored(content: bytes | str, schema: type[_T]) -> _T:
-    """JSON of our own, checked against a type.
+    """Parses JSON that gridlstm wrote, and checks it against a type.
 
     msgspec's own decoder would refuse NaN, and the lone surrogates of paths that are not UTF-8.
     """
@@ -94,7 +95,7 @@ def parse_stored(content: bytes | str, schema: type[_T]) -> _T:
 
 
 def read_manifest(folder: Path, kind: str, schema: type[_T], newest: int, made_by: str) -> _T:
-    """The `kind`.json of one of our folders, if this release can read its version."""
+    """Reads the `kind`.json of a DATA or RUN folder, if this release knows its version."""
     path = folder / f"{kind}.json"
     if not path.is_file():
         cause = f"it has no {path.name}" if folder.is_dir() else "there is no such folder"
@@ -125,7 +126,7 @@ def reporting_damage(path: Path, *errors: type[Exception]) -> Iterator[None]:
     except UserError:
         raise
     except errors as error:
-        if isinstance(error, OSError) and error.errno in _NOT_DAMAGE:
-            raise UserError(f"cannot read {path}: {_NOT_DAMAGE[error.errno]}") from error
+        if isinstance(error, OSError) and error.errno in _READ_ERROR_ADVICE:
+            raise UserError(f"cannot read {path}: {_READ_ERROR_ADVICE[error.errno]}") from error
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise UserError(f"{path} is damaged: {cause}") from error

@@ -30,12 +30,12 @@ _OTHER_LATIN_MARKS = dict.fromkeys(map(ord, "¿¡\u201a\u201e"))  # with German'
 _ENGLISH_MARKS = "\u2013\u2014\u2026\u2018\u2019“”«»•"  # which it handles itself
 
 
-def _plain(captions: Sequence[str]) -> list[str]:
+def _tokenize_plainly(captions: Sequence[str]) -> list[str]:
     return [" ".join(tokenize(caption, SCORING_RULES)) for caption in captions]
 
 
 def _letters(text: str) -> set[str]:
-    """With vowel signs, but without the marks that only choose the look of an emoji."""
+    """Collects a text's letters and vowel signs, without the marks that only style an emoji."""
     letters = set(unicodedata.normalize("NFKD", text).casefold()) - {"\ufe0e", "\ufe0f"}
     return {c for c in letters if unicodedata.category(c) in ("Ll", "Lo", "Lm", "Mn", "Mc")}
 
@@ -56,8 +56,8 @@ def _without_foreign_marks(caption: str) -> str:
     )
 
 
-def _treebank(captions: Sequence[str]) -> list[str]:
-    """pycocoevalcap's tokens, except where they cannot serve.
+def _tokenize(captions: Sequence[str]) -> list[str]:
+    """Tokenizes as pycocoevalcap does, but with the plain tokenizer where that one fails.
 
     It takes a sentence without spaces for one word, and deletes the letters that it does not know,
     such as the vowel signs of Kannada and Sinhala.
@@ -65,23 +65,23 @@ def _treebank(captions: Sequence[str]) -> list[str]:
     texts = list(
         map(without_second_dot, java.treebank(list(map(_without_foreign_marks, captions))))
     )
-    for at, caption in enumerate(captions):
+    for index, caption in enumerate(captions):
         if not caption.isascii():
-            (plain,) = _plain([caption])
-            if separate_characters(caption) != caption or _letters(plain) - _letters(texts[at]):
-                texts[at] = plain
+            (plain,) = _tokenize_plainly([caption])
+            if separate_characters(caption) != caption or _letters(plain) - _letters(texts[index]):
+                texts[index] = plain
     return texts
 
 
-def _pair(candidates: Sequence[str], references: References) -> tuple[Texts, Texts]:
-    """References and candidates as the scorers take them.
+def _tokenize_both(candidates: Sequence[str], references: References) -> tuple[Texts, Texts]:
+    """Tokenizes the references and the candidates, into the form that the scorers take.
 
     In two passes, as pycocoevalcap does: how "plan B." is split depends on the caption after it.
     """
-    texts = iter(_treebank(list(itertools.chain(*references))))
+    texts = iter(_tokenize(list(itertools.chain(*references))))
     return (
-        {at: [next(texts) for _ in own] for at, own in enumerate(references)},
-        {at: [text] for at, text in enumerate(_treebank(candidates))},
+        {image: [next(texts) for _ in captions] for image, captions in enumerate(references)},
+        {image: [text] for image, text in enumerate(_tokenize(candidates))},
     )
 
 
@@ -143,11 +143,11 @@ def score(
 def measure(
     candidates: Sequence[str], references: References, *, spice: bool = False
 ) -> tuple[dict[str, float], list[str]]:
-    """The scores, and why each of the others is missing."""
+    """Returns the scores, and a message for each metric that failed."""
     check_installed()
     if not 0 < len(candidates) == len(references):
         raise UserError(f"got {len(candidates)} captions, and references for {len(references)}")
-    if any(isinstance(own, str) or not own for own in references):
+    if any(isinstance(captions, str) or not captions for captions in references):
         raise UserError("each caption needs a list of at least one reference")
     if len(candidates) == 1:
         logger.warning(
@@ -156,7 +156,7 @@ def measure(
 
     logger.info(f"Scoring {len(candidates)} captions")
     try:
-        pair = _pair(candidates, references)
+        tokenized = _tokenize_both(candidates, references)
     except (OSError, java.JavaError) as error:
         return {}, [f"the tokenizer failed, so there are no scores: {error}"]
 
@@ -169,10 +169,10 @@ def measure(
     scores, failures = dict[str, float](), []
     for name, scorer in (scorers | ({"SPICE": java.spice} if spice else {})).items():
         try:
-            found = scorer(*pair)
-            values = found if isinstance(found, dict) else {name: found}
+            result = scorer(*tokenized)
+            values = result if isinstance(result, dict) else {name: result}
             if not all(map(math.isfinite, values.values())):
-                raise ValueError(f"it gave {found}")
+                raise ValueError(f"it gave {result}")
             scores |= values
         except Exception as error:  # whatever goes wrong in one scorer, the others stand
             failures.append(f"{name} failed: {error}")

@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 def prefetch(
     read: Callable[[_Item], _Result], items: Iterable[_Item], threads: int, ahead: int
 ) -> Generator[_Result, None, None]:
-    """`map(read, items)`, at most `ahead` items early. Close it to stop the threads.
+    """Yields `map(read, items)`, read at most `ahead` items early. Close it to stop the threads.
 
     Threads will do, as Pillow and NumPy release the GIL. DataLoader's processes would each need a
     copy of the captions and of any detector.

@@ -1,1 +1,1 @@
-"""What the commands `prepare`, `train` and `evaluate` do, as functions."""
+"""Offers the commands `prepare`, `train` and `evaluate` as Python functions."""

@@ -1,4 +1,4 @@
-"""`evaluate`: from its options to a run's scores."""
+"""Captions one split with a run, and scores the captions."""
 
 import copy
 import dataclasses
@@ -28,10 +28,10 @@ from gridlstm.captioning.runs.own_models import ModelClasses
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Scores, with what they were measured on. `print` shows it as the command does.
+    """Holds scores, with what they were measured on. `print` shows it as the command does.
 
     Attributes:
-        scores: by pycocoevalcap's keys; empty for a split without references.
+        scores: the metrics, by pycocoevalcap's keys; empty for a split without references.
         conditions: the images, the runs and the decoding; None for a split without references.
         captions: an (image_id, caption) for each image, as in a results file.
 
@@ -45,7 +45,7 @@ class Evaluation:
     captions: list[Result] = dataclasses.field(repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        """What `gridlstm evaluate --json` prints."""
+        """Returns what `gridlstm evaluate --json` prints."""
         return self.scores | (self.conditions.to_json() if self.conditions else {})
 
     def __str__(self) -> str:
@@ -80,12 +80,12 @@ def evaluate(
 
     Args:
         run: a folder from `train` or from `Captioner.save_pretrained`.
-        data: from `prepare_data`, or its folder; by default the run's training data.
+        data: what `prepare_data` returned, or its folder; by default the run's training data.
         split: "train", "val" or "test".
-        beam, length_penalty, max_words: of beam search; by default the run's.
+        beam, length_penalty, max_words: the settings of beam search; by default the run's.
         sample, temperature, seed: draw the words at random. A temperature implies it.
         ensemble: further runs to decode with.
-        model_class: that of a run that was trained with a model of your own, or several.
+        model_class: the class, or a list of classes, for runs with a model of your own.
         spice: add SPICE, whose first use downloads a parser of 384 MB.
         results: where to write a COCO results file too.
         overwrite: replace that file, if it exists.
@@ -102,8 +102,8 @@ def evaluate(
             is the `Evaluation` without that part.
 
     Example:
-        >>> found = evaluate("tests/fixtures/run-v3", "tests/fixtures/data-v3")
-        >>> found.conditions.images, 0 < found.scores["Bleu_1"] <= 1
+        >>> result = evaluate("tests/fixtures/run-v3", "tests/fixtures/data-v3")
+        >>> result.conditions.images, 0 < result.scores["Bleu_1"] <= 1
         (2, True)
     """
     with showing_progress(progress):
@@ -119,10 +119,10 @@ def evaluate(
         )
         prepared = copy.copy(data) if isinstance(data, Data) else open_data(captioner.run, data)
         check_inputs(captioner, prepared, other_regions)
-        listed = split_rows(prepared, split)
-        bare = [row for row in listed if not prepared.images[row].captions]
+        all_rows = split_rows(prepared, split)
+        uncaptioned = [row for row in all_rows if not prepared.images[row].captions]
         held_out = None
-        if len(bare) < len(listed):
+        if len(uncaptioned) < len(all_rows):
             metrics.check_installed()
             held_out = hold_out(
                 captioner, prepared, split, beam, skip_trained=skip_trained, needs_references=True
@@ -136,18 +136,27 @@ def evaluate(
             check_destination(Path(results), overwrite)
 
         prepared.image_folder = Path(images or prepared.image_folder)
-        rows = sorted([*(held_out.rows if held_out else ()), *(bare if results else ())])
-        found = dict(zip(rows, captioner.describe_rows(prepared, rows, beam), strict=True))
-        records = _results(prepared, {row: said.caption for row, said in found.items()})
+        rows = sorted([*(held_out.rows if held_out else ()), *(uncaptioned if results else ())])
+        decoded = dict(zip(rows, captioner.describe_rows(prepared, rows, beam), strict=True))
+        records = _result_records(
+            prepared, {row: result.caption for row, result in decoded.items()}
+        )
         failures = _try_to_write(Path(results), records, overwrite) if results else []
         if held_out:
-            said = [found[row] for row in held_out.rows]
+            scored = [decoded[row] for row in held_out.rows]
             references = [prepared.images[row].captions for row in held_out.rows]
-            scores, failed = metrics.measure([own.caption for own in said], references, spice=spice)
-            conditions = dataclasses.replace(held_out.conditions, cut=sum(own.cut for own in said))
+            scores, failed = metrics.measure(
+                [result.caption for result in scored], references, spice=spice
+            )
+            conditions = dataclasses.replace(
+                held_out.conditions, cut=sum(result.cut for result in scored)
+            )
             evaluation, failures = Evaluation(scores, conditions, records), failures + failed
         else:
-            cut, evaluation = sum(own.cut for own in found.values()), Evaluation({}, None, records)
+            cut, evaluation = (
+                sum(result.cut for result in decoded.values()),
+                Evaluation({}, None, records),
+            )
             logger.warning(
                 f"The {split} split has no captions to score against. {cut:,} were cut at max_words"
             )
@@ -156,14 +165,15 @@ def evaluate(
     return evaluation
 
 
-def _results(data: Data, captions: dict[int, str]) -> list[Result]:
+def _result_records(data: Data, captions: dict[int, str]) -> list[Result]:
+    """Pairs the caption of each row with its image's id."""
     images = [data.images[row] for row in captions]
     ids = image_ids([image.file for image in images], [image.id for image in images])
     return list(map(Result, ids, captions.values()))
 
 
 def _try_to_write(path: Path, records: list[Result], overwrite: bool) -> list[str]:
-    """Returns why it failed, so that the rest of the work is not lost."""
+    """Writes a results file, and returns any error's message, so that the scores are not lost."""
     try:
         write_results(path, records, overwrite)
     except (OSError, UserError) as error:

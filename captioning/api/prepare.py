@@ -1,4 +1,4 @@
-"""`prepare_data`: from its options to a DATA folder."""
+"""Checks the options of `prepare`, and makes a DATA folder."""
 
 import itertools
 import os
@@ -63,7 +63,7 @@ def prepare_data(
             image: a grid (R,S,C), or regions (N,C) of any number.
         split: "train", "val", "test" or "random", for all sources or for each.
         limit: keep this many images.
-        seed: for `limit`, and for splits that are not given.
+        seed: the random seed for `limit`, and for splits that are not given.
         device, workers, batch_size: where the backbone runs, the threads that read files, and the
             images that it takes at once.
         backbone: a model of timm, or "hf:NAME" for one of transformers; by default ResNet-50.
@@ -92,30 +92,34 @@ def prepare_data(
     for name, count in (counts | {"size": size, "resize": resize, "grid": grid}).items():
         if count is not None and count < 1:
             raise UserError(f"--{name} must be at least 1; got {count}")
-    for name, given in (("detector", detector), ("detector-size", detector_size)):
-        if given is not None and regions != DETECT:
+    for name, option in (("detector", detector), ("detector-size", detector_size)):
+        if option is not None and regions != DETECT:
             raise UserError(f"--{name} needs --regions detect")
     if region_threshold is not None and not regions:
         raise UserError("--region-threshold needs --regions")
-    out, own = Path(out), bool(_listed(features))
-    options = BackboneOptions(_stage(stage), Path(weights) if weights else None, size, resize, grid)
-    if own:
-        others = {"images": images or None, "backbone": backbone, "regions": regions}
-        for name, value in (others | vars(options)).items():
+    out, has_features = Path(out), bool(_as_list(features))
+    options = BackboneOptions(
+        _parse_stage(stage), Path(weights) if weights else None, size, resize, grid
+    )
+    if has_features:
+        photograph_options = {"images": images or None, "backbone": backbone, "regions": regions}
+        for name, value in (photograph_options | vars(options)).items():
             if value is not None:
                 raise UserError(f"--{name} is for photographs, and --features takes their place")
-    reading = ReadOptions(encoding, separator, file_column, _listed(caption_column) or None)
-    sources = _sources(_listed(captions), _listed(features or images), _listed(split), reading, own)
+    reading = ReadOptions(encoding, separator, file_column, _as_list(caption_column) or None)
+    sources = _make_sources(
+        _as_list(captions), _as_list(features or images), _as_list(split), reading, has_features
+    )
 
     with showing_progress(progress):
-        if own:
+        if has_features:
             return prepare_features(sources, out, limit, seed, workers, batch_size)
-        chosen, source = choose_device(device, "reference"), None
+        target_device, region_source = choose_device(device, "reference"), None
         check_writable(out)  # before a detector is downloaded
         if regions:
-            source = open_regions(
+            region_source = open_regions(
                 regions,
-                chosen,
+                target_device,
                 detector=os.fspath(detector) if detector else None,
                 threshold=region_threshold,
                 size=detector_size,
@@ -124,45 +128,48 @@ def prepare_data(
             sources,
             out,
             DEFAULT_BACKBONE if backbone is None else backbone,
-            chosen,
+            target_device,
             limit,
             seed,
             backbone_options=options,
-            regions=source,
+            regions=region_source,
             workers=workers,
             batch_size=batch_size,
         )
 
 
-def _listed(given: _T | Sequence[_T] | None) -> list[_T]:
-    if given is None:
+def _as_list(value: _T | Sequence[_T] | None) -> list[_T]:
+    if value is None:
         return []
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
-def _sources(
+def _make_sources(
     captions: list[StrPath],
     folders: list[StrPath],
     splits: list[str],
     reading: ReadOptions,
     features: bool,
 ) -> list[Source]:
+    """Gives each source of captions its folder and its split."""
     if not captions:
         raise UserError("give at least one source as --captions")
     if len(captions) == 1:  # as for any other repeated flag, the last counts
         folders, splits = folders[-1:], splits[-1:]
-    for flag, given in (("--features" if features else "--images", folders), ("--split", splits)):
-        if len(given) not in (0, 1, len(captions)):
+    for flag, values in (("--features" if features else "--images", folders), ("--split", splits)):
+        if len(values) not in (0, 1, len(captions)):
             raise UserError(
                 f"give {flag} once, or once for each of the {len(captions)} --captions; got "
-                f"{len(given)}"
+                f"{len(values)}"
             )
     paths = [Path(folder) for folder in folders]
-    each = zip(captions, itertools.cycle(paths or [None]), itertools.cycle(splits or [None]))
-    return [Source(Path(path), folder, split, reading, features) for path, folder, split in each]
+    combined = zip(captions, itertools.cycle(paths or [None]), itertools.cycle(splits or [None]))
+    return [
+        Source(Path(path), folder, split, reading, features) for path, folder, split in combined
+    ]
 
 
-def _stage(stage: int | str | None) -> Stage:
+def _parse_stage(stage: int | str | None) -> Stage:
     if stage is None or stage == TOP:
         return TOP if stage else None
     if not str(stage).isdecimal():

@@ -1,4 +1,4 @@
-"""`train`: from its options to a RUN folder."""
+"""Trains a new or a resumed run from the options of `train`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -21,10 +21,10 @@ from gridlstm.models import CaptioningModel
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """What `train` did. It stands for its folder wherever a path is taken.
+    """Sums up what `train` did. It stands for its folder wherever a path is taken.
 
     Attributes:
-        folder: the run's.
+        folder: the run's folder.
         history: all of its epochs, with those before it was resumed.
         best: the epoch whose weights are kept. It is epoch 0, which `history` does not list, if
             no epoch improved on the weights from `init`.
@@ -71,10 +71,10 @@ def train(
     It is `gridlstm train`, also under torchrun. Interrupting it saves the run first.
 
     Args:
-        data: from `prepare_data`, or its folder.
+        data: what `prepare_data` returned, or its folder.
         out: a new folder for the run.
         model: a preset's name, or a subclass of `CaptioningModel`; "bigrid" for a new run.
-        epochs, seed: the preset's by default.
+        epochs, seed: the number of epochs and the random seed; by default the preset's.
         config: a TOML or JSON file of settings.
         settings: values by name, bare or in their sections. They override `config`.
         resume: go on from the last checkpoint in `out`.
@@ -97,15 +97,15 @@ def train(
     """
     flags = {"epochs": epochs, "seed": seed}
     with showing_progress(progress):
-        layers = [
+        overrides = [
             read_config(Path(config)) if config else {},
             flatten(settings or {}),
             {key: value for key, value in flags.items() if value is not None},
         ]
         prepared = data if isinstance(data, Data) else Data(data)
         make_run = resumed_run if resume else new_run
-        run = make_run(Path(out), prepared, model, *layers, init=Path(init) if init else None)
-        with distributed.process_group(name_device(device, backend)) as own_device:
-            trainer = Trainer(run, prepared, own_device, backend)
+        run = make_run(Path(out), prepared, model, *overrides, init=Path(init) if init else None)
+        with distributed.process_group(name_device(device, backend)) as process_device:
+            trainer = Trainer(run, prepared, process_device, backend)
             history = trainer.train()
     return Training(run.folder, history, trainer.best)

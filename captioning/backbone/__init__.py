@@ -1,1 +1,1 @@
-"""The CNN or transformer that turns images into grids of features."""
+"""Turns images into grids of features, with a CNN or a transformer."""

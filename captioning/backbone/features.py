@@ -26,7 +26,7 @@ DEFAULT_BACKBONE = "resnet50.a1_in1k"
 
 @dataclasses.dataclass(frozen=True)
 class BackboneOptions:
-    """How to depart from a named model's last grid, weights and input size."""
+    """Overrides a named model's stage, weights, input size and grid."""
 
     stage: Stage = None
     weights: Path | None = None
@@ -39,8 +39,8 @@ class Backbone:
     """Turns preprocessed images into grids of features (B,R,S,C).
 
     Args:
-        spec: a stored one, such as `Data.backbone`, or a name that `prepare --backbone` takes.
-        device: to run on.
+        spec: a stored spec, such as `Data.backbone`, or a name that `prepare --backbone` takes.
+        device: the device to run on.
         state: a state_dict of `module`, to use with a stored spec in place of a download.
         options: departures from a named model's last grid, weights and input size.
 
@@ -65,33 +65,34 @@ class Backbone:
         options: BackboneOptions | None = None,
     ) -> None:
         if isinstance(spec, str):
-            self.module, self.spec = _choose(spec, options or BackboneOptions())
+            self.module, self.spec = _build_from_name(spec, options or BackboneOptions())
         else:
-            self.module, self.spec = _restore(spec, state), spec
+            self.module, self.spec = _build_from_spec(spec, state), spec
         self.module.pooled = self.spec.grid
         self.module.eval().to(device)
         self._device = device
 
     def batch(self, images: Sequence[np.ndarray]) -> Tensor:
-        """Preprocessed images as (B,3,height,width) on the device."""
+        """Stacks preprocessed images as (B,3,height,width) on the device."""
         return torch.from_numpy(np.stack(images)).to(self._device).permute(0, 3, 1, 2)
 
     @torch.no_grad()
     def __call__(self, images: Sequence[np.ndarray]) -> Tensor:
-        """Preprocessed images to features (B,R,S,C), rounded to float16 as in the cache."""
+        """Computes features (B,R,S,C) of preprocessed images, rounded to float16 as in DATA."""
         features = self.module(self.batch(images)).half().contiguous()
         if not features.isfinite().all():
             raise UserError(f"the features of {self.spec.label!r} do not fit in half precision")
         return features
 
     def feature_shape(self) -> tuple[int, ...]:
-        """(R,S,C), found by trying a blank image."""
-        with _trying(self.spec):
+        """Finds the features' shape (R,S,C), by running a blank image."""
+        with _reporting_input_errors(self.spec):
             return tuple(self([np.zeros((*self.spec.preprocessing.crop, 3), np.float32)]).shape[1:])
 
 
 @contextlib.contextmanager
-def _trying(spec: BackboneSpec) -> Iterator[None]:
+def _reporting_input_errors(spec: BackboneSpec) -> Iterator[None]:
+    """Turns a network's failure on its input into a UserError that suggests other options."""
     try:
         yield
     except UserError:
@@ -106,7 +107,8 @@ def _trying(spec: BackboneSpec) -> Iterator[None]:
         ) from error
 
 
-def _choose(name: str, options: BackboneOptions) -> tuple[GridNetwork, BackboneSpec]:
+def _build_from_name(name: str, options: BackboneOptions) -> tuple[GridNetwork, BackboneSpec]:
+    """Builds the network that a user names, and the spec that records it."""
     if max(options.size or 0, options.resize or 0) > MAX_SIDE:
         raise UserError(f"--size and --resize can be at most {MAX_SIDE}")
     stage = options.stage
@@ -116,34 +118,34 @@ def _choose(name: str, options: BackboneOptions) -> tuple[GridNetwork, BackboneS
                 f"{name} names a stage already. Use --stage with {PAPER_BACKBONES[name][0]}"
             )
         name, stage = PAPER_BACKBONES[name]
-    name, files = _find(name)
+    name, files = _find_files(name)
     if files:
         files.accepts_pickles = True
-    network = _network(name, stage, options.size, files, options.weights or True)
+    network = _build_network(name, stage, options.size, files, options.weights or True)
     crop = (options.size,) * 2 if options.size else network.preprocessing.crop
     resize = (options.resize,) * 2 if options.resize else crop
     if resize[0] < max(crop):
         raise UserError(f"--resize must be at least the input's size, {max(crop)}; got {resize[0]}")
     preprocessing = dataclasses.replace(network.preprocessing, resize=resize, crop=crop)
     spec = BackboneSpec(with_tag(name), preprocessing, stage, grid=options.grid)
-    with _trying(spec), torch.no_grad():
+    with _reporting_input_errors(spec), torch.no_grad():
         network.eval().check(torch.zeros(1, 3, *crop))
-    return network, _identified(spec, network, files, options.weights)
+    return network, _with_digests(spec, network, files, options.weights)
 
 
-def _find(name: str, revision: str | None = None) -> tuple[str, ModelFiles | None]:
+def _find_files(name: str, revision: str | None = None) -> tuple[str, ModelFiles | None]:
     """Returns the name to store, and the model's files unless timm is to download them."""
     if source := split_name(name)[0]:
         files = find_model(name, revision)
         return f"{source}{files}", files
-    name, _, named = name.partition("@")
-    return name, registry_files(name, revision or named) if revision or named else None
+    name, _, commit = name.partition("@")
+    return name, registry_files(name, revision or commit) if revision or commit else None
 
 
-def _identified(
+def _with_digests(
     spec: BackboneSpec, network: GridNetwork, files: ModelFiles | None, weights: Path | None
 ) -> BackboneSpec:
-    """Adds what tells this model from any other that its name may come to mean."""
+    """Adds the commit and the digests that tell this model from any other of its name."""
     if weights:
         digest = sha256_of_model(files.configs if files else {}, read_state_dict(weights))
         revision = files.revision if files else None
@@ -159,10 +161,10 @@ def _identified(
     return dataclasses.replace(spec, revision=files.revision, sha256=files.sha256())
 
 
-def _network(
+def _build_network(
     name: str, stage: Stage, size: int | None, files: ModelFiles | None, weights: Path | bool
 ) -> GridNetwork:
-    """`weights` is a file, or whether to load the model's own."""
+    """Builds a network. `weights` is a file, or whether to load the model's own."""
     if name == PIXELS:
         if stage is not None or isinstance(weights, Path):
             raise UserError(f"the backbone {PIXELS!r} has neither stages nor weights")
@@ -174,13 +176,14 @@ def _network(
     return TimmNetwork(name, stage, size, files, weights)
 
 
-def _restore(spec: BackboneSpec, state: Mapping[str, Tensor] | None) -> GridNetwork:
+def _build_from_spec(spec: BackboneSpec, state: Mapping[str, Tensor] | None) -> GridNetwork:
+    """Builds the network that a stored spec records, with the weights in `state` if given."""
     if state is None and spec.weights_sha256:
         raise UserError(f"the backbone {spec.label} had weights from a file, and they are missing")
-    name, files = _find(spec.name, spec.revision)
+    name, files = _find_files(spec.name, spec.revision)
     if files and state is None:
         spec.check(files)
-    network = _network(name, spec.stage, spec.preprocessing.crop[1], files, state is None)
+    network = _build_network(name, spec.stage, spec.preprocessing.crop[1], files, state is None)
     if state is not None:
         try:
             network.restore(state)

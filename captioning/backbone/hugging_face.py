@@ -1,4 +1,4 @@
-"""A vision model of transformers up to one of its stages, as a module from images to grids."""
+"""Wraps a vision model of transformers, up to one of its stages, as a GridNetwork."""
 
 import inspect
 import math
@@ -13,28 +13,30 @@ from torch import Tensor
 from gridlstm.captioning.backbone.network import TOP, GridNetwork, Stage
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.errors import UserError
-from gridlstm.captioning.pretrained.hugging_face import load_pretrained, renamed
+from gridlstm.captioning.pretrained.hugging_face import load_pretrained, rename_old_keys
 from gridlstm.captioning.pretrained.model_files import ModelFiles
 
 
 class TransformersNetwork(GridNetwork):
+    """Takes a grid of features from a vision model of transformers."""
+
     def __init__(self, name: str, stage: Stage, files: ModelFiles, weights: bool) -> None:
-        """Without `weights`, they are left random."""
+        """Loads the model. Without `weights`, its parameters are left random."""
         super().__init__(name, stage)
         processor, model, missing = load_pretrained(files, "MODEL_MAPPING", "backbone", weights)
         # A classifier is stored without the pooler, which only the top stage reads.
         if missing := [key for key in missing if stage == TOP or not key.startswith("pooler.")]:
             raise UserError(f"{name} has no trained {missing[0]}. Try another model or --stage")
         self.model: Any = getattr(model, "vision_model", model)  # of CLIP and its like
-        self.preprocessing, self._reads_bgr = _observe(processor, name)
-        self._takes = inspect.signature(self.model.forward).parameters
+        self.preprocessing, self._reads_bgr = _measure_preprocessing(processor, name)
+        self._forward_parameters = inspect.signature(self.model.forward).parameters
         if hasattr(self.model.config, "mask_ratio"):  # a masked autoencoder would hide patches
             self.model.config.mask_ratio = 0.0
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         if state.keys() != self.state_dict().keys():  # as another version of transformers has them
             inner = {key.removeprefix("model."): tensor for key, tensor in state.items()}
-            state = {f"model.{key}": x for key, x in renamed(inner, self.model).items()}
+            state = {f"model.{key}": x for key, x in rename_old_keys(inner, self.model).items()}
         self.load_state_dict(state)
 
     def grid(self, images: Tensor) -> Tensor:
@@ -54,35 +56,37 @@ class TransformersNetwork(GridNetwork):
             return _channels_last(features, size)
         if maps:  # Swin and its like
             return features.unflatten(1, _channels_last(maps[-1], size).shape[1:3])
-        return self._without_other_tokens(features, size)
+        return self._patch_grid(features, size)
 
     def _run(self, images: Tensor) -> Any:
         options: dict[str, Any] = {"output_hidden_states": True}
-        if "interpolate_pos_encoding" in self._takes:
+        if "interpolate_pos_encoding" in self._forward_parameters:
             options["interpolate_pos_encoding"] = images.shape[2:] != self.preprocessing.crop
         if self.model.config.model_type == "vit_mae":  # it shuffles its patches by this noise
-            order = torch.arange(math.prod(self._patches(images.shape[2:])), device=images.device)
+            order = torch.arange(
+                math.prod(self._patch_counts(images.shape[2:])), device=images.device
+            )
             options["noise"] = order.float().expand(len(images), -1)
         return self.model(pixel_values=images.flip(1) if self._reads_bgr else images, **options)
 
-    def _patches(self, size: Sequence[int]) -> tuple[int, int]:
-        """How many there are, down and across."""
+    def _patch_counts(self, size: Sequence[int]) -> tuple[int, int]:
+        """Counts the patches of an input of this size, down and across."""
         patch = getattr(self.model.config, "patch_size", None)
         if not isinstance(patch, int):
-            raise self._no_grid()
+            raise self._no_grid_error()
         if size != self.preprocessing.crop and size[0] % patch:
             raise UserError(f"{self.name} reads patches of {patch}: give a multiple as --size")
         return size[0] // patch, size[1] // patch
 
-    def _without_other_tokens(self, tokens: Tensor, size: Sequence[int]) -> Tensor:
-        """Class, distillation and register tokens come before the patches."""
-        rows, columns = self._patches(size)
+    def _patch_grid(self, tokens: Tensor, size: Sequence[int]) -> Tensor:
+        """Arranges the patches as a grid, without the class and register tokens before them."""
+        rows, columns = self._patch_counts(size)
         leading = tokens.shape[1] - rows * columns
         if not 0 <= leading <= 2 + getattr(self.model.config, "num_register_tokens", 0):
-            raise self._no_grid()
+            raise self._no_grid_error()
         return tokens[:, leading:].unflatten(1, (rows, columns))
 
-    def _no_grid(self) -> UserError:
+    def _no_grid_error(self) -> UserError:
         return UserError(
             f"the tokens of {self.name} are no grid of patches. Try --stage {TOP}, or the same "
             "model in timm"
@@ -90,14 +94,14 @@ class TransformersNetwork(GridNetwork):
 
 
 def _channels_last(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """Most models put the channels first. The grid's axes are those in the image's proportions."""
+    """Moves any leading channels last. The grid's axes are those in the image's proportions."""
     _, first, second, third = maps.shape
-    already = first * size[1] == second * size[0] and second * size[1] != third * size[0]
-    return maps if already else maps.permute(0, 2, 3, 1)
+    is_channels_last = first * size[1] == second * size[0] and second * size[1] != third * size[0]
+    return maps if is_channels_last else maps.permute(0, 2, 3, 1)
 
 
-def _observe(processor: Any, name: str) -> tuple[Preprocessing, bool]:
-    """What a processor does to plain colours, and whether it puts blue first.
+def _measure_preprocessing(processor: Any, name: str) -> tuple[Preprocessing, bool]:
+    """Measures a processor's normalization on plain colours, and whether it puts blue first.
 
     Its settings would not tell: each family has its own, and applies them in its own way.
     """

@@ -1,4 +1,4 @@
-"""What every backbone's network is: a module from images to grids of features."""
+"""Defines the base class of the backbones' networks, and the one that takes plain pixels."""
 
 from collections.abc import Mapping
 from typing import Final, Literal
@@ -18,7 +18,7 @@ PIXEL_PATCH, PIXEL_GRID = 12, 4
 
 
 class GridNetwork(nn.Module):
-    """Normalized images (B,3,height,width) to features (B,R,S,C).
+    """Maps normalized images (B,3,height,width) to features (B,R,S,C).
 
     Attributes:
         preprocessing: the model's own size and normalization, with nothing cropped: a caption may
@@ -34,7 +34,7 @@ class GridNetwork(nn.Module):
         self.name, self.stage = name, stage
 
     def grid(self, images: Tensor) -> Tensor:
-        """The features before pooling."""
+        """Computes the features before pooling."""
         raise NotImplementedError
 
     def check(self, images: Tensor) -> None:
@@ -57,6 +57,8 @@ class GridNetwork(nn.Module):
 
 
 class PixelNetwork(GridNetwork):
+    """Takes each patch's pixels as the features of its cell."""
+
     def __init__(self) -> None:
         super().__init__(PIXELS, None)
         size = (PIXEL_PATCH * PIXEL_GRID,) * 2

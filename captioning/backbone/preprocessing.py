@@ -13,7 +13,7 @@ MAX_SIDE = 4096
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """Stretch to `resize`, cut `crop` from the centre, and normalize. Sizes are height, width."""
+    """Stretches to `resize`, crops the centre to `crop`, and normalizes. Sizes are height first."""
 
     resize: tuple[int, ...]
     crop: tuple[int, ...]
@@ -31,11 +31,11 @@ class Preprocessing:
             raise ValueError(f"there is no interpolation {self.interpolation!r}")
 
     def apply(self, image: Image.Image) -> np.ndarray:
-        """(height, width, 3), in float32."""
-        return self._cut(image, *self._centre())
+        """Returns the network's input for an image: (height, width, 3), in float32."""
+        return self._resize_and_crop(image, *self._centre_offset())
 
     def augment(self, image: Image.Image, random: np.random.Generator) -> tuple[np.ndarray, Box]:
-        """As `apply`, but cut at random, with the window that was cut.
+        """Preprocesses with a random crop, and returns the crop's window too.
 
         Where `apply` cuts nothing away, the resize is 8/7 of the crop: 224 from 256.
         """
@@ -47,15 +47,15 @@ class Preprocessing:
         top, left = random.integers(
             np.subtract(preprocessing.resize, preprocessing.crop), endpoint=True
         ).tolist()
-        return preprocessing._cut(image, top, left), preprocessing._window(top, left)
+        return preprocessing._resize_and_crop(image, top, left), preprocessing._window(top, left)
 
     @property
     def window(self) -> Box:
-        """The part of the image that `apply` keeps."""
-        return self._window(*self._centre())
+        """Returns the part of the image that `apply` keeps."""
+        return self._window(*self._centre_offset())
 
     def box_to_image(self, box: Box) -> Box:
-        """From fractions of the input to fractions of the image."""
+        """Converts a box from fractions of the input to fractions of the image."""
         left, top, right, bottom = self.window
         x0, x1 = (left + x * (right - left) for x in box[0::2])
         y0, y1 = (top + y * (bottom - top) for y in box[1::2])
@@ -64,7 +64,7 @@ class Preprocessing:
     def map_to_image(
         self, values: np.ndarray, size: tuple[int, int], interpolation: str = "bilinear"
     ) -> np.ndarray:
-        """A value for each cell (R,S), over an image's height and width; zero outside the crop."""
+        """Spreads a map (R,S) over an image's height and width, with zeros outside the crop."""
         height, width = size
         left, top, right, bottom = (np.array(self.window) * (width, height, width, height)).tolist()
         x0, y0, x1, y1 = math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
@@ -75,7 +75,7 @@ class Preprocessing:
         spread[y0:y1, x0:x1] = np.asarray(enlarged)
         return spread
 
-    def _centre(self) -> tuple[int, int]:
+    def _centre_offset(self) -> tuple[int, int]:
         return (self.resize[0] - self.crop[0]) // 2, (self.resize[1] - self.crop[1]) // 2
 
     def _window(self, top: int, left: int) -> Box:
@@ -83,7 +83,7 @@ class Preprocessing:
         bottom, right = top + self.crop[0], left + self.crop[1]
         return left / width, top / height, right / width, bottom / height
 
-    def _cut(self, image: Image.Image, top: int, left: int) -> np.ndarray:
+    def _resize_and_crop(self, image: Image.Image, top: int, left: int) -> np.ndarray:
         (height, width), (crop_height, crop_width) = self.resize, self.crop
         resized = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         pixels = np.asarray(resized, np.float32)[top : top + crop_height, left : left + crop_width]

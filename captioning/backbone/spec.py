@@ -1,4 +1,4 @@
-"""The record of how features were made, and the papers' backbones."""
+"""Records how features were made, and names the papers' backbones."""
 
 import dataclasses
 from pathlib import Path
@@ -20,7 +20,7 @@ _LAST_STAGES = {"vgg16": 5, "resnet152": 4}
 
 @dataclasses.dataclass(frozen=True)
 class BackboneSpec(PretrainedSpec):
-    """What it takes to get the same features again."""
+    """Records what it takes to get the same features again."""
 
     COPY: ClassVar[str] = "backbone"
 
@@ -39,11 +39,11 @@ class BackboneSpec(PretrainedSpec):
 
     @property
     def paper_name(self) -> str | None:
-        """The key in PAPER_BACKBONES with this architecture and stage, if there is one."""
+        """Finds the key in PAPER_BACKBONES with this architecture and stage, if there is one."""
         architecture = self.name.partition(".")[0]
         stage = _LAST_STAGES.get(architecture) if self.stage is None else self.stage
-        for key, (name, its_stage) in PAPER_BACKBONES.items():
-            if (name.partition(".")[0], its_stage) == (architecture, stage):
+        for key, (name, paper_stage) in PAPER_BACKBONES.items():
+            if (name.partition(".")[0], paper_stage) == (architecture, stage):
                 return key
         return None
 
@@ -54,38 +54,40 @@ class BackboneSpec(PretrainedSpec):
         sources = {split_name(spec.name)[0] for spec in (self, other)}
         if self.sha256 and other.sha256:
             # A model of timm's registry has no file of configuration: its name stands for that.
-            return self.sha256 == other.sha256 and ("" not in sources or self._is_named_as(other))
+            return self.sha256 == other.sha256 and ("" not in sources or self._has_same_name(other))
         if self.weights_sha256 != other.weights_sha256:
             return False
         if self.weights_sha256 and sources == {HF}:
             return True
-        return self._is_named_as(other) and self.ignored_its_weights == other.ignored_its_weights
+        return (
+            self._has_same_name(other) and self.weights_were_ignored == other.weights_were_ignored
+        )
 
     @property
-    def ignored_its_weights(self) -> bool:
-        """Before format version 4, `--weights` had no effect on timm's hf-hub: and local-dir:."""
+    def weights_were_ignored(self) -> bool:
+        """Tells whether `--weights` was ignored, as for hf-hub: and local-dir: before version 4."""
         is_affected = split_name(self.name)[0] in (HF_HUB, LOCAL_DIR)
         return is_affected and bool(self.weights_sha256) and not self.sha256
 
-    def _is_named_as(self, other: "BackboneSpec") -> bool:
+    def _has_same_name(self, other: "BackboneSpec") -> bool:
         return self.given_name == other.given_name or self._full_name() == other._full_name()
 
     def _full_name(self) -> tuple[str, str]:
-        """An older folder may name a model without its tag, or by a relative path."""
-        source, place = split_name(self.given_name)
+        """Completes a name, which an older folder may hold without a tag or as a relative path."""
+        source, location = split_name(self.given_name)
         if source == LOCAL_DIR:
-            return source, str(Path(place).resolve())
-        return source, place.partition("@")[0] if source else with_tag(place)
+            return source, str(Path(location).resolve())
+        return source, location.partition("@")[0] if source else with_tag(location)
 
     def __str__(self) -> str:
         stage = "" if self.stage is None else f", stage {self.stage}"
         digest = self.sha256 if self.folder and self.sha256 else self.weights_sha256
         weights = f", weights {digest[:8]}" if digest else ""
-        if self.ignored_its_weights:
+        if self.weights_were_ignored:
             weights = ", with its own weights, as an earlier release ignored --weights"
         return self.label + stage + weights + (f", grid {self.grid}" if self.grid else "")
 
 
 def same_features(first: BackboneSpec | None, second: BackboneSpec | None) -> bool:
-    """None stands for a user's own features, of which nothing tells how they were made."""
+    """Tells whether two specs give the same features. None stands for a user's own features."""
     return first.same_as(second) if first and second else first is second

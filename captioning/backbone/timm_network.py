@@ -1,4 +1,4 @@
-"""A timm model up to one of its stages, as a module from images to grids of features."""
+"""Wraps a timm model, up to one of its stages, as a GridNetwork."""
 
 import contextlib
 import difflib
@@ -12,13 +12,15 @@ from torch import Tensor
 
 from gridlstm.captioning.backbone.network import PIXELS, TOP, GridNetwork, Stage
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
-from gridlstm.captioning.backbone.weights_file import create_with_weights, load_file
+from gridlstm.captioning.backbone.weights_file import create_from_file, create_with_weights
 from gridlstm.captioning.errors import UserError, brief
 from gridlstm.captioning.pretrained.model_files import CONFIG, ModelFiles
 from gridlstm.captioning.pretrained.spec import LOCAL_DIR
 
 
 class TimmNetwork(GridNetwork):
+    """Takes a grid of features from a timm model."""
+
     def __init__(
         self,
         name: str,
@@ -27,21 +29,21 @@ class TimmNetwork(GridNetwork):
         files: ModelFiles | None,
         weights: Path | bool,
     ) -> None:
-        """`weights` is a file, or whether to load the model's own.
+        """Loads the model. `weights` is a file, or whether to load the model's own.
 
         Without `files`, timm downloads those that its registry has for the name.
         """
         super().__init__(name, stage)
-        with _architecture(name, files) as architecture:
-            model = _load(name, architecture, stage, size, files, weights)
+        with _safe_architecture_name(name, files) as architecture:
+            model = _create_model(name, architecture, stage, size, files, weights)
         if hasattr(model, "reset_classifier"):
             model.reset_classifier(0)
         self.model: Any = model
         config = _default_config() | self.model.pretrained_cfg
-        own = tuple(config["input_size"][1:])
+        input_size = tuple(config["input_size"][1:])
         interpolation = config["interpolation"].replace("random", "bicubic")
         self.preprocessing = Preprocessing(
-            own, own, interpolation, tuple(config["mean"]), tuple(config["std"])
+            input_size, input_size, interpolation, tuple(config["mean"]), tuple(config["std"])
         )
 
     def grid(self, images: Tensor) -> Tensor:
@@ -51,43 +53,45 @@ class TimmNetwork(GridNetwork):
         if self.stage == TOP:
             return self.model.forward_head(features, pre_logits=True).flatten(1)[:, None, None]
         if not isinstance(features, Tensor):  # one for each of its branches
-            raise self._no_grid()
+            raise self._no_grid_error()
         return self._as_grid(features, getattr(self.model, "num_features", features.shape[1]))
 
     def check(self, images: Tensor) -> None:
-        """Tokens do not say where they lie. timm does, for the maps of its stages."""
+        """Refuses tokens whose grid differs from the last map that timm gives for the model."""
         features = self.model.forward_features(images) if self.stage is None else None
         if isinstance(features, Tensor) and features.dim() == 3:
             rows_and_columns = self._as_grid(features, features.shape[2]).shape[1:3]
-            if rows_and_columns != self._last_map(images):
-                raise self._no_grid()
+            if rows_and_columns != self._last_map_size(images):
+                raise self._no_grid_error()
 
-    def _last_map(self, images: Tensor) -> tuple[int, ...] | None:
+    def _last_map_size(self, images: Tensor) -> tuple[int, ...] | None:
         if not hasattr(self.model, "forward_intermediates"):
             return None
         maps = self.model.forward_intermediates(images, indices=1, intermediates_only=True)
         return maps[-1].shape[2:]
 
-    def _no_grid(self) -> UserError:
+    def _no_grid_error(self) -> UserError:
         stages = len(getattr(self.model, "feature_info", ())) if self.stage is None else 0
-        cure = f"--stage {stages - 1} for its last one, or " if stages else ""
+        advice = f"--stage {stages - 1} for its last one, or " if stages else ""
         return UserError(
-            f"the features of {self.name} are no grid. Give {cure}--stage {TOP} for one vector"
+            f"the features of {self.name} are no grid. Give {advice}--stage {TOP} for one vector"
         )
 
     def _as_grid(self, features: Tensor, channels: int) -> Tensor:
         if features.dim() == 4:
-            last = getattr(self.model, "output_fmt", "") == "NHWC" or features.shape[1] != channels
-            channels_last = last and features.shape[3] == channels
+            may_be_last = (
+                getattr(self.model, "output_fmt", "") == "NHWC" or features.shape[1] != channels
+            )
+            channels_last = may_be_last and features.shape[3] == channels
             return features if channels_last else features.permute(0, 2, 3, 1)
         if features.dim() == 3:  # a transformer's tokens, after its class and register tokens
             side = math.isqrt(features.shape[1] - getattr(self.model, "num_prefix_tokens", 0))
             return features[:, -side * side :].unflatten(1, (side, side))
-        raise self._no_grid()
+        raise self._no_grid_error()
 
 
 def with_tag(name: str) -> str:
-    """resnet50 as resnet50.a1_in1k: which weights a bare name means may change with timm."""
+    """Adds the tag of a name's weights, as in resnet50.a1_in1k, since timm may change defaults."""
     if name == PIXELS or "." in name or ":" in name:
         return name
     import timm
@@ -121,15 +125,15 @@ def _check_registered(name: str) -> None:
             f"hf-hub:{name} for one of timm's on the hub"
         )
     if ":" in name or not timm.is_model(name):
-        near = difflib.get_close_matches(name, timm.list_models(pretrained=True), 3)
+        similar = difflib.get_close_matches(name, timm.list_models(pretrained=True), 3)
         raise UserError(
-            f"timm has no model {name!r}" + (f". Try {', '.join(near)}" if near else "")
+            f"timm has no model {name!r}" + (f". Try {', '.join(similar)}" if similar else "")
         )
 
 
 @contextlib.contextmanager
-def _architecture(name: str, files: ModelFiles | None) -> Iterator[str]:
-    """Yields a name by which timm builds the model, and finds nothing of its maker's but data."""
+def _safe_architecture_name(name: str, files: ModelFiles | None) -> Iterator[str]:
+    """Yields a name for `timm.create_model` that leads to no code or file of the model's maker."""
     if files is None or not files.configs:
         _check_registered(name)
         yield name
@@ -141,7 +145,7 @@ def _architecture(name: str, files: ModelFiles | None) -> Iterator[str]:
         yield LOCAL_DIR + folder
 
 
-def _load(
+def _create_model(
     name: str,
     architecture: str,
     stage: Stage,
@@ -153,13 +157,13 @@ def _load(
 
     options: dict[str, Any] = {}
     try:
-        if size and _has_another_size(architecture, size):
+        if size and _needs_img_size(architecture, size):
             options["img_size"] = size
         if isinstance(stage, int):
             _check_stage(name, architecture, stage)
             options |= {"features_only": True, "out_indices": (stage,)}
         if isinstance(weights, Path):
-            return load_file(name, architecture, options, weights, stage == TOP)
+            return create_from_file(name, architecture, options, weights, stage == TOP)
         if weights and files:
             return create_with_weights(architecture, files.read_weights(), **options)
         return timm.create_model(architecture, pretrained=weights, **options)
@@ -177,28 +181,28 @@ def _default_config() -> dict[str, Any]:
     return vars(timm.models.PretrainedCfg())
 
 
-def _without_weights(architecture: str) -> Any:
+def _create_on_meta(architecture: str) -> Any:
     import timm
 
     with torch.device("meta"):
         return timm.create_model(architecture, pretrained=False)
 
 
-def _has_another_size(architecture: str, size: int) -> bool:
+def _needs_img_size(architecture: str, size: int) -> bool:
     """Tells whether a model is built for one size of input, as a ViT is, and not for this one."""
     import timm
 
     if architecture.startswith(LOCAL_DIR):
-        config = _without_weights(architecture).pretrained_cfg
+        config = _create_on_meta(architecture).pretrained_cfg
     else:
-        config = vars(own) if (own := timm.models.get_pretrained_cfg(architecture)) else {}
+        config = (
+            vars(registered) if (registered := timm.models.get_pretrained_cfg(architecture)) else {}
+        )
     return bool(config.get("fixed_input_size")) and size != config["input_size"][-1]
 
 
 def _check_stage(name: str, architecture: str, stage: int) -> None:
-    stages = [
-        info["module"] for info in getattr(_without_weights(architecture), "feature_info", [])
-    ]
+    stages = [info["module"] for info in getattr(_create_on_meta(architecture), "feature_info", [])]
     if not 0 <= stage < len(stages):
-        listed = "".join(f"{at} ({module}), " for at, module in enumerate(stages))
-        raise UserError(f"{name} has no stage {stage}. It has: {listed}{TOP}")
+        choices = "".join(f"{index} ({module}), " for index, module in enumerate(stages))
+        raise UserError(f"{name} has no stage {stage}. It has: {choices}{TOP}")

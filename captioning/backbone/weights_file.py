@@ -17,7 +17,7 @@ _HEAD = re.compile(r"head|fc|classif|last_linear|aux|decoder|mask_token", re.IGN
 
 
 def create_with_weights(architecture: str, state: dict[str, Tensor], **options: Any) -> Any:
-    """Builds through timm, which knows the names that other libraries give to the same tensors."""
+    """Creates a model through timm, which knows other libraries' names for the same tensors."""
     import timm
 
     # With a source, timm would load that one's weights in place of these.
@@ -27,18 +27,21 @@ def create_with_weights(architecture: str, state: dict[str, Tensor], **options: 
     )
 
 
-def load_file(
+def create_from_file(
     name: str, architecture: str, options: dict[str, Any], path: Path, reads_head: bool
 ) -> Any:
-    """`architecture` is what timm is told to build, and `name` what messages call it."""
+    """Loads a file of weights into a timm model, and refuses those of another model.
+
+    `architecture` is what timm is told to build, and `name` what messages call it.
+    """
     state = read_state_dict(path)
 
-    def build(**more: Any) -> Any:
-        return create_with_weights(architecture, state, num_classes=0, **more)
+    def build(**extra_options: Any) -> Any:
+        return create_with_weights(architecture, state, num_classes=0, **extra_options)
 
-    whole = {key: value for key, value in options.items() if key == "img_size"}
-    with _watching_loads() as keys:
-        model = build(**whole)
+    full_model_options = {key: value for key, value in options.items() if key == "img_size"}
+    with _recording_key_mismatches() as keys:
+        model = build(**full_model_options)
     missing = [key for key in keys["missing"] if reads_head or not _HEAD.match(key)]
     if missing:
         raise UserError(f"{path} does not hold weights of {name}: it has no {missing[0]}")
@@ -48,17 +51,17 @@ def load_file(
             f"{path} does not hold weights of {name}, which has no place for {extra[0]}. Name its "
             "own architecture as --backbone, or remove what is no part of that from the file"
         )
-    return model if options == whole else build(**options)
+    return model if options == full_model_options else build(**options)
 
 
 @contextlib.contextmanager
-def _watching_loads() -> Iterator[dict[str, list[str]]]:
-    """What `load_state_dict` reports to timm, which lets it pass, of the modules built in here."""
+def _recording_key_mismatches() -> Iterator[dict[str, list[str]]]:
+    """Collects the missing and unexpected keys of `load_state_dict`, which timm ignores."""
     keys: dict[str, list[str]] = {"missing": [], "unexpected": []}
     hooks: dict[nn.Module, Any] = {}
 
-    def note(_: nn.Module, found: Any) -> None:
-        keys.update(missing=found.missing_keys, unexpected=found.unexpected_keys)
+    def note(_: nn.Module, result: Any) -> None:
+        keys.update(missing=result.missing_keys, unexpected=result.unexpected_keys)
 
     def watch(parent: nn.Module, *_: object) -> None:
         if parent not in hooks:

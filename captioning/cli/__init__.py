@@ -1,4 +1,4 @@
-"""The `gridlstm` command. Results go to stdout, and progress to stderr."""
+"""Runs the `gridlstm` command. Results go to stdout, and progress to stderr."""
 
 import io
 import os
@@ -15,7 +15,7 @@ from gridlstm.captioning.cli.options import report_error
 from gridlstm.captioning.errors import IncompleteError, UserError
 from gridlstm.captioning.progress import logging_to_stderr
 
-_LESS_MEMORY = dict.fromkeys(
+_OUT_OF_MEMORY_ADVICE = dict.fromkeys(
     ("caption", "evaluate", "analyze"), "Lower --beam, or leave a GPU with --device cpu"
 ) | {
     "train": "Raise micro_batches, or lower batch_images, beam or the model's sizes, with --set",
@@ -35,12 +35,12 @@ for _group in (machine, data, training, captions, scores):
 
 @logging_to_stderr()
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exits with 2, after one line, for a user's mistake."""
-    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    """Runs a command and exits. A user's mistake gets one line, and the status 2."""
+    argv = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a caption that the locale cannot spell
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(app(words, prog_name="gridlstm", standalone_mode=False) or 0)
+        sys.exit(app(argv, prog_name="gridlstm", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except BrokenPipeError:  # such as `| head`; Python would complain again while it exits
@@ -50,8 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         report_error(str(error))
     except Exception as error:
         if is_out_of_memory(error):
-            advice = _LESS_MEMORY.get(words[0], "Stop other programs that use it")
-            report_error(f"{words[0]} ran out of memory. {advice}")
+            advice = _OUT_OF_MEMORY_ADVICE.get(argv[0], "Stop other programs that use it")
+            report_error(f"{argv[0]} ran out of memory. {advice}")
         elif hasattr(error, "format_message"):
             # Typer's usage errors. Their base class is click's or its own, by version.
             report_error(error.format_message())

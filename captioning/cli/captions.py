@@ -1,4 +1,4 @@
-"""The command that captions photographs."""
+"""Defines the command `caption`."""
 
 import json
 from pathlib import Path
@@ -65,12 +65,12 @@ def caption(
         seed=seed,
     )
     files = (find_images if captioner.run.backbone else find_feature_files)(images)
-    attending = captioner.attending_run
-    found = captioner.rank_each(files, n_best or 1, beam, attend=bool(as_json or plot))
+    attending_run = captioner.attending_run
+    rankings = captioner.rank_each(files, n_best or 1, beam, attend=bool(as_json or plot))
     if plot:
-        if not attending:
+        if not attending_run:
             raise UserError(f"the model of {run} has no attention for --plot to draw")
-        if not attending.backbone:
+        if not attending_run.backbone:
             raise UserError(f"--plot needs photographs, and {run} reads features. Try --json")
         plot.mkdir(parents=True, exist_ok=True)
     if results:
@@ -80,17 +80,21 @@ def caption(
     errors = []
     try:
         with progress_bar("Captions", len(files)) as advance:
-            for file, ranked in zip(files, found, strict=True):
+            for file, ranked in zip(files, rankings, strict=True):
                 advance(1)
                 if isinstance(ranked, UserError):
                     errors.append(one_line(ranked))
                     continue
-                records.append({"file": str(file), **_fields(ranked[0]), "words": ranked[0].words})
+                records.append(
+                    {"file": str(file), **_caption_json(ranked[0]), "words": ranked[0].words}
+                )
                 if n_best:
-                    records[-1]["n_best"] = list(map(_fields, ranked))
-                if plot and attending:
+                    records[-1]["n_best"] = list(map(_caption_json, ranked))
+                if plot and attending_run:
                     try:
-                        records[-1]["plot"] = str(_draw(file, ranked[0], attending, plot))
+                        records[-1]["plot"] = str(
+                            _draw_attention(file, ranked[0], attending_run, plot)
+                        )
                     except OSError as error:
                         errors.append(f"{error}. No further pictures were drawn")
                         plot = None
@@ -99,18 +103,22 @@ def caption(
             write_results(results, map(Result, ids, (r["caption"] for r in records)), overwrite)
     finally:  # whatever stopped it, the captions so far are not lost
         if records or errors:
-            _print(records, as_json)
+            _print_records(records, as_json)
         for message in errors:
             options.report_error(message)
     if errors:
         raise typer.Exit(2)
 
 
-def _fields(said: Explanation) -> dict[str, Any]:
-    return {"caption": said.caption, "log_probability": said.log_probability, "cut": said.cut}
+def _caption_json(explanation: Explanation) -> dict[str, Any]:
+    return {
+        "caption": explanation.caption,
+        "log_probability": explanation.log_probability,
+        "cut": explanation.cut,
+    }
 
 
-def _draw(file: StrPath, result: Explanation, run: Run, folder: Path) -> Path:
+def _draw_attention(file: StrPath, result: Explanation, run: Run, folder: Path) -> Path:
     from gridlstm.captioning.evaluation import plots
 
     picture = folder / plots.picture_name(Path(file))
@@ -118,20 +126,21 @@ def _draw(file: StrPath, result: Explanation, run: Run, folder: Path) -> Path:
     return picture
 
 
-def _print(records: list[dict[str, Any]], as_json: bool) -> None:
+def _print_records(records: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         # An image a line: indented, each map would take a line for every cell.
         lines = (json.dumps(r | {"words": list(map(_word_json, r["words"]))}) for r in records)
         print("[", ",\n".join(lines), "]", sep="\n")
     else:
         for record in records:
-            for said in record.get("n_best", [record]):
-                figure = [f"{said['log_probability']:.3f}"] * ("n_best" in record)
-                texts = one_line(record["file"]), one_line(said["caption"])
-                print(*texts, *figure, *["[cut]"] * said["cut"], sep="\t")
+            for candidate in record.get("n_best", [record]):
+                log_probability = [f"{candidate['log_probability']:.3f}"] * ("n_best" in record)
+                texts = one_line(record["file"]), one_line(candidate["caption"])
+                print(*texts, *log_probability, *["[cut]"] * candidate["cut"], sep="\t")
     if pictures := [Path(record["plot"]) for record in records if "plot" in record]:
-        several = f"{len(pictures):,} pictures of attention in {pictures[0].parent}"
-        logger.info(f"Drew {several if pictures[1:] else f'the attention in {pictures[0]}'}")
+        many_pictures = f"{len(pictures):,} pictures of attention in {pictures[0].parent}"
+        one_picture = f"the attention in {pictures[0]}"
+        logger.info(f"Drew {many_pictures if pictures[1:] else one_picture}")
     if cut := sum(record["cut"] for record in records):
         logger.warning(f"{cut:,} of the captions were cut before their end; see --max-words")
 

@@ -1,4 +1,4 @@
-"""Commands that read users' caption files and images."""
+"""Defines the commands `inspect` and `prepare`, which read users' caption files and images."""
 
 from pathlib import Path
 from typing import Annotated
@@ -20,9 +20,11 @@ from gridlstm.captioning.progress import logger
 
 app = typer.Typer()
 
-_BACKBONE, _REGIONS = "Backbone", "Regions"
-_FORMATS = "JSON, CSV, Excel, Parquet or a tar shard; or a folder of shards or of sidecar files."
-_BACKBONES = (
+_BACKBONE_PANEL, _REGIONS_PANEL = "Backbone", "Regions"
+_SOURCE_HELP = (
+    "JSON, CSV, Excel, Parquet or a tar shard; or a folder of shards or of sidecar files."
+)
+_BACKBONE_HELP = (
     f"A timm model, hf:NAME for one of transformers, or {', '.join(PAPER_BACKBONES)}; "
     f"{DEFAULT_BACKBONE} by default."
 )
@@ -30,7 +32,7 @@ _BACKBONES = (
 
 @app.command()
 def inspect(
-    captions: Annotated[Path, Argument(metavar="SOURCE", help=_FORMATS)],
+    captions: Annotated[Path, Argument(metavar="SOURCE", help=_SOURCE_HELP)],
     as_json: options.AsJson = False,
     encoding: options.Encoding = None,
     separator: options.Separator = None,
@@ -62,7 +64,9 @@ def inspect(
 
 @app.command()
 def prepare(
-    captions: Annotated[list[Path], Option(metavar="SOURCE", help=f"{_FORMATS} May be repeated.")],
+    captions: Annotated[
+        list[Path], Option(metavar="SOURCE", help=f"{_SOURCE_HELP} May be repeated.")
+    ],
     out: Annotated[Path, Option(metavar="DATA", help="A new folder, or an unfinished one.")],
     images: Annotated[
         list[Path] | None,
@@ -85,39 +89,45 @@ def prepare(
     device: options.Device = None,
     workers: Annotated[int | None, Option(min=1, help="Threads that decode images.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="4 on a CPU, and 64 on a GPU.")] = None,
-    backbone: Annotated[str | None, options.in_panel(_BACKBONE, "NAME", _BACKBONES)] = None,
+    backbone: Annotated[
+        str | None, options.in_panel(_BACKBONE_PANEL, "NAME", _BACKBONE_HELP)
+    ] = None,
     stage: Annotated[
         str | None,
-        options.in_panel(_BACKBONE, f"N|{TOP}", "Which features; by default the last grid."),
+        options.in_panel(_BACKBONE_PANEL, f"N|{TOP}", "Which features; by default the last grid."),
     ] = None,
     weights: Annotated[
         Path | None,
-        options.in_panel(_BACKBONE, "FILE", "Your own, as safetensors or a state_dict."),
+        options.in_panel(_BACKBONE_PANEL, "FILE", "Your own, as safetensors or a state_dict."),
     ] = None,
     size: Annotated[
-        int | None, options.in_panel(_BACKBONE, "PIXELS", "The input's side.", 1)
+        int | None, options.in_panel(_BACKBONE_PANEL, "PIXELS", "The input's side.", 1)
     ] = None,
     resize: Annotated[
         int | None,
-        options.in_panel(_BACKBONE, "PIXELS", "Stretch to this, then crop the centre.", 1),
+        options.in_panel(_BACKBONE_PANEL, "PIXELS", "Stretch to this, then crop the centre.", 1),
     ] = None,
     grid: Annotated[
-        int | None, options.in_panel(_BACKBONE, "N", "Average the features down to N×N.", 1)
+        int | None, options.in_panel(_BACKBONE_PANEL, "N", "Average the features down to N×N.", 1)
     ] = None,
     regions: Annotated[
         str | None,
-        options.in_panel(_REGIONS, f"FILE|{DETECT}", "DenseCap's, Visual Genome's, or detect."),
+        options.in_panel(
+            _REGIONS_PANEL, f"FILE|{DETECT}", "DenseCap's, Visual Genome's, or detect."
+        ),
     ] = None,
     detector: Annotated[
         str | None,
-        options.in_panel(_REGIONS, "NAME", f"On Hugging Face, or a folder; {DEFAULT_DETECTOR}."),
+        options.in_panel(
+            _REGIONS_PANEL, "NAME", f"On Hugging Face, or a folder; {DEFAULT_DETECTOR}."
+        ),
     ] = None,
     detector_size: Annotated[
-        int | None, options.in_panel(_REGIONS, "PIXELS", "The shorter side of its input.")
+        int | None, options.in_panel(_REGIONS_PANEL, "PIXELS", "The shorter side of its input.")
     ] = None,
     region_threshold: Annotated[
         float | None,
-        options.in_panel(_REGIONS, "SCORE", "1.0 for DenseCap, and 0.73 for a detector."),
+        options.in_panel(_REGIONS_PANEL, "SCORE", "1.0 for DenseCap, and 0.73 for a detector."),
     ] = None,
     encoding: options.Encoding = None,
     separator: options.Separator = None,

@@ -1,4 +1,4 @@
-"""The flags that the commands which decode captions share."""
+"""Declares the flags that the commands which decode captions share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +13,9 @@ LengthPenalty = Annotated[
 ]
 MaxWords = Annotated[int | None, Option(help="Cut a caption at this length; the run's by default.")]
 Sample = Annotated[bool, Option("--sample", help="Draw words at random, in place of beam search.")]
-Temperature = Annotated[float | None, Option(help="Of sampling, which it implies; 1 by default.")]
-Seed = Annotated[int, Option(help="Of sampling.")]
+Temperature = Annotated[
+    float | None, Option(help="The temperature of sampling, which it implies; 1 by default.")
+]
+Seed = Annotated[int, Option(help="The random seed of sampling.")]
 Results = Annotated[Path | None, Option(metavar="FILE", help="Write a COCO results file too.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace that file, if it exists.")]

@@ -1,4 +1,4 @@
-"""The arguments and the kinds of output that several commands share."""
+"""Declares the arguments, and prints the kinds of output, that several commands share."""
 
 import json
 from pathlib import Path
@@ -17,16 +17,18 @@ RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder from `gridlst
 
 
 def in_panel(panel: str, metavar: str, text: str, minimum: int | None = None) -> object:
-    """An option that `--help` lists under the title `panel`."""
+    """Makes an option that `--help` lists under the title `panel`."""
     return Option(metavar=metavar, help=text, rich_help_panel=panel, min=minimum)
 
 
-_READING = "Where a caption file is ambiguous"
-Encoding = Annotated[str | None, in_panel(_READING, "NAME", "Such as cp1251 or shift_jis.")]
-Separator = Annotated[str | None, in_panel(_READING, "CHARACTER", "Between columns; or tab.")]
-FileColumn = Annotated[str | None, in_panel(_READING, "COLUMN", "A name, or a number from 1.")]
+_READING_PANEL = "Where a caption file is ambiguous"
+Encoding = Annotated[str | None, in_panel(_READING_PANEL, "NAME", "Such as cp1251 or shift_jis.")]
+Separator = Annotated[str | None, in_panel(_READING_PANEL, "CHARACTER", "Between columns; or tab.")]
+FileColumn = Annotated[
+    str | None, in_panel(_READING_PANEL, "COLUMN", "A name, or a number from 1.")
+]
 CaptionColumns = Annotated[
-    list[str] | None, in_panel(_READING, "COLUMN", "Likewise. Repeat it for several.")
+    list[str] | None, in_panel(_READING_PANEL, "COLUMN", "Likewise. Repeat it for several.")
 ]
 
 

@@ -21,10 +21,12 @@ COLOURS = {
     "yellow": (235, 210, 40),
 }
 SHAPES = ("square", "ring", "triangle")
-_CELL = 2 * PIXEL_PATCH  # in the file, which the backbone halves
+_CELL_PIXELS = 2 * PIXEL_PATCH  # in the file, which the backbone halves
 
 
-class Thing(NamedTuple):
+class PlacedShape(NamedTuple):
+    """Places one coloured shape in a cell of the grid."""
+
     colour: str
     shape: str
     row: int
@@ -32,36 +34,47 @@ class Thing(NamedTuple):
 
 
 class Scene(NamedTuple):
-    first: Thing
-    second: Thing
+    """Holds two shapes, the left or the upper one first."""
+
+    first: PlacedShape
+    second: PlacedShape
 
     @property
     def caption(self) -> str:
         relation = "left of" if self.first.row == self.second.row else "above"
-        return f" {relation} ".join(f"a {thing.colour} {thing.shape}" for thing in self)
+        return f" {relation} ".join(f"a {item.colour} {item.shape}" for item in self)
 
     def draw(self, rng: random.Random) -> Image.Image:
-        image = Image.new("RGB", (_CELL * PIXEL_GRID,) * 2, (rng.randint(112, 144),) * 3)
+        image = Image.new("RGB", (_CELL_PIXELS * PIXEL_GRID,) * 2, (rng.randint(112, 144),) * 3)
         pen = ImageDraw.Draw(image)
-        for thing in self:
-            x, y = ((at + 0.5) * _CELL + rng.uniform(-1.5, 1.5) for at in (thing.col, thing.row))
-            radius = rng.uniform(0.36, 0.42) * _CELL
-            box, colour = (x - radius, y - radius, x + radius, y + radius), COLOURS[thing.colour]
-            if thing.shape == "square":
+        for item in self:
+            x, y = (
+                (cell + 0.5) * _CELL_PIXELS + rng.uniform(-1.5, 1.5)
+                for cell in (item.col, item.row)
+            )
+            radius = rng.uniform(0.36, 0.42) * _CELL_PIXELS
+            box, colour = (x - radius, y - radius, x + radius, y + radius), COLOURS[item.colour]
+            if item.shape == "square":
                 pen.rectangle(box, fill=colour)
-            elif thing.shape == "ring":
-                pen.ellipse(box, outline=colour, width=_CELL // 6)
+            elif item.shape == "ring":
+                pen.ellipse(box, outline=colour, width=_CELL_PIXELS // 6)
             else:
                 pen.polygon([(x, box[1]), (box[2], box[3]), (box[0], box[3])], fill=colour)
         return image
 
 
 def all_scenes() -> list[Scene]:
-    """Every arrangement of two things that differ."""
+    """Lists every arrangement of two shapes that differ in colour or form."""
     cells = itertools.product(range(PIXEL_GRID), repeat=2)
-    places = [(a, b) for a, b in itertools.combinations(cells, 2) if a[0] == b[0] or a[1] == b[1]]
+    cell_pairs = [
+        (a, b) for a, b in itertools.combinations(cells, 2) if a[0] == b[0] or a[1] == b[1]
+    ]
     kinds = itertools.permutations(itertools.product(COLOURS, SHAPES), 2)
-    return [Scene(Thing(*k, *a), Thing(*j, *b)) for k, j in kinds for a, b in places]
+    return [
+        Scene(PlacedShape(*first, *a), PlacedShape(*second, *b))
+        for first, second in kinds
+        for a, b in cell_pairs
+    ]
 
 
 def write_scenes(folder: Path, sizes: Sequence[int], seed: int = 0) -> Path:
@@ -74,7 +87,7 @@ def write_scenes(folder: Path, sizes: Sequence[int], seed: int = 0) -> Path:
     (folder / "images").mkdir(parents=True)
     lines = []
     for split, size in zip(("train", "val", "test"), sizes, strict=True):
-        names = [f"{split}-{at:04}.png" for at in range(size)]
+        names = [f"{split}-{index:04}.png" for index in range(size)]
         for name, scene in zip(names, itertools.islice(scenes, size), strict=True):
             scene.draw(rng).save(folder / "images" / name)
             lines.append(f"{name}#0\t{scene.caption}\n")

@@ -1,4 +1,4 @@
-"""Commands that score captions, and analyze the attention."""
+"""Defines the commands `evaluate`, `score` and `analyze`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -81,14 +81,14 @@ def evaluate(
         )
     except IncompleteError as error:
         if error.result.conditions:
-            _print(error.result, as_json)
+            _print_evaluation(error.result, as_json)
         else:  # the captions were all of its work
             print(results_text(error.result.captions), end="")
         raise
-    _print(evaluation, as_json)
+    _print_evaluation(evaluation, as_json)
 
 
-def _print(evaluation: Evaluation, as_json: bool) -> None:
+def _print_evaluation(evaluation: Evaluation, as_json: bool) -> None:
     if as_json:
         options.print_json(evaluation.to_json())
     elif evaluation.conditions:
@@ -110,10 +110,10 @@ def score(
 ) -> None:
     """Score a results file, from any captioner, against reference captions."""
     reading = ReadOptions(encoding, separator, file_column, caption_column)
-    said, images = read_results(results), read_listing(references, reading).images
-    captions, paired, conditions = pair_with_references(said, images)
-    scores, failures = metrics.measure(captions, paired, spice=spice)
-    _print(Evaluation(scores, conditions, said), as_json)
+    records, images = read_results(results), read_listing(references, reading).images
+    captions, paired_references, conditions = pair_with_references(records, images)
+    scores, failures = metrics.measure(captions, paired_references, spice=spice)
+    _print_evaluation(Evaluation(scores, conditions, records), as_json)
     if failures:
         raise IncompleteError("; ".join(failures))
 

@@ -1,4 +1,4 @@
-"""Commands that train a model."""
+"""Defines the commands `train` and `models`."""
 
 import dataclasses
 import os
@@ -38,7 +38,7 @@ def train(
     ] = None,
 ) -> None:
     """Train a captioner, and keep the weights with the best validation CIDEr."""
-    done = train_run(
+    training = train_run(
         data,
         out,
         model,
@@ -52,7 +52,7 @@ def train(
         device=device,
     )
     if os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ:  # under torchrun
-        print(done)
+        print(training)
 
 
 @app.command()
@@ -61,11 +61,11 @@ def models(as_json: AsJson = False) -> None:
     presets = [
         {
             "name": name,
-            "description": about.description,
-            "backbone": about.features.backbone if about.features else None,
+            "description": notes.description,
+            "backbone": notes.features.backbone if notes.features else None,
             "settings": dataclasses.asdict(PRESETS[name]),
         }
-        for name, about in PRESET_NOTES.items()
+        for name, notes in PRESET_NOTES.items()
     ]
     if as_json:
         print_json(presets)

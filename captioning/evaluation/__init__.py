@@ -1,1 +1,1 @@
-"""Judging captions: results files, Java's scorers, and the analyses of attention."""
+"""Evaluates captions: reads results files, runs Java's scorers, and analyzes attention."""

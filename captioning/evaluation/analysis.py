@@ -1,4 +1,4 @@
-"""When a model looks at the image, and where: section 5.4 of "Knowing When to Look"."""
+"""Analyzes when a model looks at the image, and where: section 5.4 of "Knowing When to Look"."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -20,8 +20,8 @@ from gridlstm.captioning.inference.captioner import Captioner
 from gridlstm.captioning.inference.words import Explanation
 from gridlstm.captioning.progress import logger, progress_bar
 
-_MAX_SHOWN = 10
-_FILES = (
+_MAX_WORDS_SHOWN = 10
+_OUTPUT_FILES = (
     "conditions.json",
     "grounding.json",
     "grounding.png",
@@ -52,61 +52,62 @@ def analyze(
     rows, conditions = held_out
     boxed = _boxes_by_row(data, instances, rows) if instances else {}
     # Thresholds that were fitted to the measured images would flatter them.
-    other = "train" if conditions.split == "val" else "val"
-    fitting = [row for row in data.split(other) if row in boxed]
-    fitting = fitting[: len(rows)] if other == "train" else fitting
-    wanted = [*rows, *fitting]
-    boxes = _upright_boxes(data, {row: boxed[row] for row in wanted if row in boxed})
+    fitting_split = "train" if conditions.split == "val" else "val"
+    fitting_rows = [row for row in data.split(fitting_split) if row in boxed]
+    fitting_rows = fitting_rows[: len(rows)] if fitting_split == "train" else fitting_rows
+    all_rows = [*rows, *fitting_rows]
+    boxes = _upright_boxes(data, {row: boxed[row] for row in all_rows if row in boxed})
     out.mkdir(parents=True, exist_ok=True)
 
-    explained = dict(zip(wanted, captioner.explain_rows(data, wanted, beam), strict=True))
+    explained = dict(zip(all_rows, captioner.explain_rows(data, all_rows, beam), strict=True))
     conditions = dataclasses.replace(conditions, cut=sum(explained[row].cut for row in rows))
     matches = {}
     with progress_bar("Boxes", len(boxes)) as advance:
-        for row, truths in boxes.items():
+        for row, true_boxes in boxes.items():
             words = explained[row].words
-            matches[row] = list(find_matches(words, truths, captioner.run.preprocessing))
+            matches[row] = list(find_matches(words, true_boxes, captioner.run.preprocessing))
             advance(1)
 
     summary = [str(conditions)]
-    for name in _FILES:  # an earlier one would pass for a part of these results
+    for name in _OUTPUT_FILES:  # an earlier one would pass for a part of these results
         (out / name).unlink(missing_ok=True)
     write_json(out / "conditions.json", conditions.to_json())
     if config.has_sentinel:
-        summary += _grounding([explained[row] for row in rows], out)
+        summary += _report_grounding([explained[row] for row in rows], out)
     if instances:
         measured = [matches[row] for row in rows if row in matches]
-        fitted = [match for row in fitting for match in matches[row]]
-        summary += _localization(measured, fitted, other, out)
+        fitted = [match for row in fitting_rows for match in matches[row]]
+        summary += _report_localization(measured, fitted, fitting_split, out)
     return "\n".join(summary)
 
 
 def _upright_boxes(data: Data, boxed: dict[int, BoxedImage]) -> dict[int, dict[str, list[Box]]]:
-    found = {}
+    """Turns each row's boxes as its photograph's EXIF tag says."""
+    boxes = {}
     with progress_bar("Photographs", len(boxed)) as advance:
         for row, image in boxed.items():
             try:
-                found[row] = image.upright_boxes(data.image(row)) if image.boxes else {}
+                boxes[row] = image.upright_boxes(data.image(row)) if image.boxes else {}
             except UserError as error:
                 raise UserError(
                     f"{error}. The photographs are needed, since their EXIF tags turn the boxes. "
                     "If they are elsewhere, give --images"
                 ) from error
             advance(1)
-    return found
+    return boxes
 
 
 def _boxes_by_row(data: Data, files: Sequence[Path], rows: Sequence[int]) -> dict[int, BoxedImage]:
-    """By file name and not by id, since other data sets' ids would find COCO's images."""
+    """Finds each row's boxes by file name, since other data sets' ids would find COCO's images."""
     merged: dict[str, BoxedImage] = {}
     for image in (image for file in files for image in read_instances(file)):
-        known = merged.setdefault(image.file, image._replace(boxes={})).boxes
-        for category, own in image.boxes.items():
-            known.setdefault(category, []).extend(own)
-    listed = list(merged.values())
-    names = NameIndex([image.file for image in listed], by_id=True)
-    places = (names.find(image.file) for image in data.images)
-    boxed = {row: listed[at] for row, at in enumerate(places) if at is not None}
+        merged_boxes = merged.setdefault(image.file, image._replace(boxes={})).boxes
+        for category, boxes in image.boxes.items():
+            merged_boxes.setdefault(category, []).extend(boxes)
+    boxed_images = list(merged.values())
+    names = NameIndex([image.file for image in boxed_images], by_id=True)
+    indices = (names.find(image.file) for image in data.images)
+    boxed = {row: boxed_images[index] for row, index in enumerate(indices) if index is not None}
     absent = [data.images[row].file for row in rows if row not in boxed]
     if len(absent) == len(rows):
         raise UserError(
@@ -121,21 +122,23 @@ def _boxes_by_row(data: Data, files: Sequence[Path], rows: Sequence[int]) -> dic
     return boxed
 
 
-def _grounding(captions: Iterable[Explanation], out: Path) -> list[str]:
+def _report_grounding(captions: Iterable[Explanation], out: Path) -> list[str]:
+    """Writes the table and the plot of visual grounding, and returns the summary's lines."""
     table = mean_grounding(word for caption in captions for word in caption.words)
     write_json(out / "grounding.json", [row._asdict() for row in table])
     plots.plot_grounding(out / "grounding.png", table)
-    frequent = sorted(table, key=lambda row: -row.occurrences)[:_MAX_SHOWN]
+    frequent = sorted(table, key=lambda row: -row.occurrences)[:_MAX_WORDS_SHOWN]
     return [
         f"Visual grounding of {len(table)} words: {out / 'grounding.png'}. The most frequent:",
         *(f"  {r.grounding:.3f}  {r.word} ({r.occurrences})" for r in table if r in frequent),
     ]
 
 
-def _localization(
+def _report_localization(
     by_image: Sequence[Sequence[Match]], fitted: Sequence[Match], fitted_on: str, out: Path
 ) -> list[str]:
-    matches = [match for own in by_image for match in own]
+    """Writes the table and the plot of localization, and returns the summary's lines."""
+    matches = [match for image_matches in by_image for match in image_matches]
     table, picture = localize(matches, fitted), out / "localization.png"
     weights = [row.matches for row in table]
     means = {
@@ -145,11 +148,11 @@ def _localization(
         for key in ("iou", "whole_image_iou")
     }
     counts = {"images": len(by_image), "matches": len(matches)}
-    rest = {
+    details = {
         "thresholds_from": fitted_on if fitted else None,
         "categories": [row._asdict() for row in table],
     }
-    write_json(out / "localization.json", counts | means | rest)
+    write_json(out / "localization.json", counts | means | details)
     if not table:
         return ["Localization: no caption names a category of which its image has a box"]
     plots.plot_localization(picture, table)

@@ -1,4 +1,4 @@
-"""What a score was measured on, and how. It is printed and stored with the score."""
+"""Records what a score was measured on, and how. It is printed and stored with the score."""
 
 import dataclasses
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 from gridlstm.captioning.data.regions import RegionSpec
 from gridlstm.captioning.runs.trained_images import Comparison
 
-_LEFT_OUT = {
+_LEFT_OUT_REASONS = {
     "trained_on": "that the model trained on",
     "no_references": "without a reference caption",
     "no_result": "without a result",
     "unknown": "that the references lack",
 }
-_COMPARISONS = {
+_COMPARISON_CAVEATS = {
     "content": "",
     "path": " (compared by path, which misses copies)",
     "incomplete": " or more (the data of an older run is gone, or was prepared anew)",
@@ -21,12 +21,15 @@ _COMPARISONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Conditions:
-    """None stands for what is not known, or does not apply. docs/captioning.md has the fields."""
+    """Says what a score was measured on. docs/captioning.md explains the fields.
+
+    None stands for what is not known, or does not apply.
+    """
 
     images: int
     images_in_split: int
     split: str | None
-    left_out: dict[str, int]  # by a reason in _LEFT_OUT
+    left_out: dict[str, int]  # by a reason in _LEFT_OUT_REASONS
     trained_on: int | None = None
     compared_by: Comparison | None = None
     repeated_across_splits: int | None = None
@@ -40,15 +43,17 @@ class Conditions:
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
-        whole = f"images of the {self.split} split" if self.split else "referenced images"
-        left_out = [f"{n:,} {_LEFT_OUT[reason]}" for reason, n in self.left_out.items() if n]
-        how = _COMPARISONS[self.compared_by or "content"]
-        if self.finds_twins is False and not how:
-            how = " (compared by their bytes, which misses resized copies)"
+        population = f"images of the {self.split} split" if self.split else "referenced images"
+        left_out = [
+            f"{n:,} {_LEFT_OUT_REASONS[reason]}" for reason, n in self.left_out.items() if n
+        ]
+        caveat = _COMPARISON_CAVEATS[self.compared_by or "content"]
+        if self.finds_twins is False and not caveat:
+            caveat = " (compared by their bytes, which misses resized copies)"
         lines = {
-            "Scored": f"{self.images:,} of {self.images_in_split:,} {whole}",
+            "Scored": f"{self.images:,} of {self.images_in_split:,} {population}",
             "Left out": ", ".join(left_out),
-            "Trained on": self.compared_by and f"{self.trained_on:,} of them{how}",
+            "Trained on": self.compared_by and f"{self.trained_on:,} of them{caveat}",
             "Pictures that the data's lists put in several splits": self.repeated_across_splits,
             "Regions": self.regions,
             "Ensemble": self.runs and len(self.runs) > 1 and ", ".join(self.runs),

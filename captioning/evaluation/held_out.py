@@ -11,17 +11,23 @@ from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.evaluation.conditions import Conditions
 from gridlstm.captioning.files import StrPath
 from gridlstm.captioning.inference.captioner import Captioner
-from gridlstm.captioning.runs.run import TRAINED, Run
-from gridlstm.captioning.runs.trained_images import trained_images, trained_with, undeclared
+from gridlstm.captioning.runs.run import TRAINED_IMAGES, Run
+from gridlstm.captioning.runs.trained_images import (
+    trained_images,
+    trained_with,
+    without_declared_repeats,
+)
 
 
 class HeldOut(NamedTuple):
+    """Holds the rows to measure, and the conditions to report with their scores."""
+
     rows: list[int]
     conditions: Conditions
 
 
 def open_data(run: Run, folder: StrPath | None) -> Data:
-    """By default the run's own."""
+    """Opens a DATA folder, by default the one that the run trained on."""
     if folder is not None:
         return Data(folder)
     if run.data_folder is None:
@@ -29,7 +35,7 @@ def open_data(run: Run, folder: StrPath | None) -> Data:
     if not run.data_folder.is_dir():
         raise UserError(f"the run's data is no longer at {run.data_folder}. Give --data")
     data = Data(run.data_folder)
-    if not (run.folder / TRAINED).exists() and trained_with(run, data) is False:
+    if not (run.folder / TRAINED_IMAGES).exists() and trained_with(run, data) is False:
         raise UserError(
             f"{data.folder} was prepared anew since {run.folder} trained on it, so any of its "
             "splits may hold training images, and this older run does not list those. Give --data "
@@ -39,6 +45,7 @@ def open_data(run: Run, folder: StrPath | None) -> Data:
 
 
 def split_rows(data: Data, split: str) -> list[int]:
+    """Returns the rows of a split, and refuses one that is empty."""
     if not (rows := data.split(split)):
         present = ", ".join(name for name in SPLITS if data.split(name))
         raise UserError(f"{data.folder} has no split {split!r}. It has: {present}")
@@ -61,31 +68,41 @@ def hold_out(
     skip_trained: bool,
     needs_references: bool,
 ) -> HeldOut:
-    """The rows to measure. One that a run trained on is refused, unless the split is "train"."""
-    listed = split_rows(data, split)
-    usable = [row for row in listed if data.images[row].captions or not needs_references]
+    """Selects the rows to measure, and refuses training images unless the split is "train"."""
+    all_rows = split_rows(data, split)
+    usable = [row for row in all_rows if data.images[row].captions or not needs_references]
     runs = captioner.runs
     trained = functools.reduce(operator.or_, (trained_images(run, data) for run in runs))
-    seen = set(trained.among(data, usable))
-    who = runs[0].folder if len(runs) == 1 else "the ensemble"
-    if not skip_trained and split != "train" and (leaked := undeclared(data, sorted(seen))):
-        way = "--skip-trained scores the rest" if len(seen) < len(usable) else "Give other --data"
-        raise UserError(
-            f"{who} trained on {len(leaked):,} of the {len(usable):,} {split} images of "
-            f"{data.folder}: {first_few(data.images[row].file for row in leaked)}. {way}"
+    trained_rows = set(trained.among(data, usable))
+    model_name = runs[0].folder if len(runs) == 1 else "the ensemble"
+    if (
+        not skip_trained
+        and split != "train"
+        and (leaked := without_declared_repeats(data, sorted(trained_rows)))
+    ):
+        advice = (
+            "--skip-trained scores the rest"
+            if len(trained_rows) < len(usable)
+            else "Give other --data"
         )
-    rows = [row for row in usable if not (skip_trained and row in seen)]
+        raise UserError(
+            f"{model_name} trained on {len(leaked):,} of the {len(usable):,} {split} images of "
+            f"{data.folder}: {first_few(data.images[row].file for row in leaked)}. {advice}"
+        )
+    rows = [row for row in usable if not (skip_trained and row in trained_rows)]
     if not rows:
-        raise UserError(f"{who} trained on every {split} image, so --skip-trained leaves none")
+        raise UserError(
+            f"{model_name} trained on every {split} image, so --skip-trained leaves none"
+        )
     conditions = Conditions(
         images=len(rows),
-        images_in_split=len(listed),
+        images_in_split=len(all_rows),
         split=split,
         left_out={
             "trained_on": len(usable) - len(rows),
-            "no_references": len(listed) - len(usable),
+            "no_references": len(all_rows) - len(usable),
         },
-        trained_on=0 if skip_trained else len(seen),
+        trained_on=0 if skip_trained else len(trained_rows),
         compared_by=trained.comparison(data),
         finds_twins=trained.finds_twins(data),
         repeated_across_splits=data.repeated_across_splits,

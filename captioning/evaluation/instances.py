@@ -16,62 +16,67 @@ from gridlstm.captioning.errors import UserError
 
 
 class BoxedImage(NamedTuple):
+    """Holds one image's boxes from an instances file."""
+
     file: str
     boxes: dict[str, list[Box]]  # by category
     size: tuple[float, float]  # width and height, as the file gives them
 
     def upright_boxes(self, photograph: Image.Image) -> dict[str, list[Box]]:
-        """In fractions of a loaded photograph.
+        """Returns the boxes in fractions of a loaded, upright photograph.
 
         COCO's boxes are on the pixels as they are stored. Some tools draw them on the upright
         picture instead, which the size shows where the EXIF tag makes a quarter turn.
         """
-        (height, width), listed = stored_size(photograph), self.size
-        if width != photograph.width and (listed[0] - listed[1]) * (width - height) < 0:
+        (height, width), listed_size = stored_size(photograph), self.size
+        if width != photograph.width and (listed_size[0] - listed_size[1]) * (width - height) < 0:
             return self.boxes
-        return {k: [upright_box(box, photograph) for box in own] for k, own in self.boxes.items()}
+        return {
+            name: [upright_box(box, photograph) for box in boxes]
+            for name, boxes in self.boxes.items()
+        }
 
 
 def read_instances(path: Path) -> list[BoxedImage]:
-    """Every image with its boxes, without those around crowds."""
+    """Reads every image with its boxes, without those around crowds."""
     document = parse_json(read_text(path), path)
 
     def records(name: str) -> Iterator[tuple[Any, str]]:
-        if not isinstance(listed := lookup(document, name), list):
+        if not isinstance(entries := lookup(document, name), list):
             raise UserError(f'{path} has no list of "{name}", so it is not a COCO instances file')
-        return ((record, f"{path}: {name}[{at}]") for at, record in enumerate(listed))
+        return ((record, f"{path}: {name}[{index}]") for index, record in enumerate(entries))
 
     categories = {
-        _id(record, "id", where): plain_text(field(record, "name", (str,), where)).strip()
+        _read_id(record, "id", where): plain_text(field(record, "name", (str,), where)).strip()
         for record, where in records("categories")
     }
     images: dict[object, BoxedImage] = {}
     for record, where in records("images"):
-        key, file = _id(record, "id", where), field(record, "file_name", (str,), where)
+        key, file = _read_id(record, "id", where), field(record, "file_name", (str,), where)
         width, height = (number(lookup(record, side), side, where) for side in ("width", "height"))
         if min(width, height) < 1:
             raise UserError(f"{where}: width and height must be at least 1")
         if images.setdefault(key, BoxedImage(file, {}, (width, height))).file != file:
             raise UserError(f"{where} repeats the id {key!r} of another file")
     for record, where in records("annotations"):
-        key, category = _id(record, "image_id", where), _id(record, "category_id", where)
+        key, category = _read_id(record, "image_id", where), _read_id(record, "category_id", where)
         if key not in images:
             raise UserError(f'{where} has the image_id {key!r}, which is not in "images"')
         if category not in categories:
             raise UserError(f'{where} has the category_id {category!r}, not in "categories"')
         if str(lookup(record, "iscrowd")).lower() not in ("1", "1.0", "true"):
-            box = _box(field(record, "bbox", (list,), where), images[key].size, where)
+            box = _read_box(field(record, "bbox", (list,), where), images[key].size, where)
             images[key].boxes.setdefault(categories[category], []).append(box)
     return list(images.values())
 
 
-def _id(record: Any, key: str, where: str) -> int | str | None:
+def _read_id(record: Any, key: str, where: str) -> int | str | None:
     return whole_id(field(record, key, (int, str), where))
 
 
-def _box(listed: list[Any], size: tuple[float, float], where: str) -> Box:
-    numbers = [number(value, "each part of bbox", where) for value in listed]
+def _read_box(bbox: list[Any], size: tuple[float, float], where: str) -> Box:
+    numbers = [number(value, "each part of bbox", where) for value in bbox]
     if len(numbers) != 4 or min(numbers[2:]) < 0:
         raise UserError(f"{where}: bbox must be x, y, width, height; got {numbers!r:.60}")
-    (x, y, across, down), (width, height) = numbers, size
-    return x / width, y / height, (x + across) / width, (y + down) / height
+    (x, y, box_width, box_height), (width, height) = numbers, size
+    return x / width, y / height, (x + box_width) / width, (y + box_height) / height

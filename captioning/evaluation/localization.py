@@ -1,4 +1,4 @@
-"""Weakly supervised localization, as in section 5.4.2 of "Knowing When to Look"."""
+"""Measures weakly supervised localization, as in section 5.4.2 of "Knowing When to Look"."""
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +13,12 @@ from gridlstm.captioning.data.vocabulary import tokenize
 from gridlstm.captioning.inference.words import Word
 
 THRESHOLDS = np.arange(1, 20) / 20
-_UNFITTED = 9  # 0.5
-_SIDE = 112  # of the enlarged map
+_DEFAULT_LEVEL = 9  # the index of 0.5 in THRESHOLDS
+_MAP_SIDE = 112  # of the enlarged map
 
 
 class Match(NamedTuple):
-    """A caption names a category of which its image has a box."""
+    """Scores a category that a caption names, and of which its image has a box."""
 
     category: str
     overlaps: np.ndarray  # the intersection over union at each of THRESHOLDS
@@ -26,20 +26,20 @@ class Match(NamedTuple):
 
 
 def _area(points: np.ndarray, offsets: np.ndarray) -> float:
-    """Of a polygon whose holes wind the other way."""
+    """Computes the area of a polygon whose holes wind the other way."""
     rings = np.split(points, offsets[1:-1])
     return abs(sum(r[:-1, 0] @ r[1:, 1] - r[1:, 0] @ r[:-1, 1] for r in rings)) / 2
 
 
 def attended_boxes(attention: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """For each threshold, the box around the largest connected region of (R,S) above it."""
+    """Finds, for each threshold, the box around the largest connected region of (R,S) above it."""
     import contourpy
 
-    heat = preprocessing.map_to_image(attention, (_SIDE, _SIDE))
-    places = (np.arange(_SIDE) + 0.5) / _SIDE
-    places[[0, -1]] = 0, 1  # so that a region can reach the edge
+    heat = preprocessing.map_to_image(attention, (_MAP_SIDE, _MAP_SIDE))
+    coordinates = (np.arange(_MAP_SIDE) + 0.5) / _MAP_SIDE
+    coordinates[[0, -1]] = 0, 1  # so that a region can reach the edge
     regions = contourpy.contour_generator(
-        places, places, heat / heat.max(), fill_type="OuterOffset"
+        coordinates, coordinates, heat / heat.max(), fill_type="OuterOffset"
     )
     boxes = np.zeros((len(THRESHOLDS), 4))
     for box, threshold in zip(boxes, THRESHOLDS, strict=True):
@@ -49,27 +49,29 @@ def attended_boxes(attention: np.ndarray, preprocessing: Preprocessing) -> np.nd
     return boxes
 
 
-def _best_overlaps(boxes: ArrayLike, truths: Sequence[Box]) -> np.ndarray:
-    """Each box's intersection over union with the truth that it fits best."""
+def _best_overlaps(boxes: ArrayLike, true_boxes: Sequence[Box]) -> np.ndarray:
+    """Computes each box's intersection over union with the true box that it fits best."""
     from pycocotools import mask
 
     def corner_and_size(corners: ArrayLike) -> np.ndarray:
         first, second = np.hsplit(np.array(corners, float), 2)
         return np.hstack([first, second - first])
 
-    return mask.iou(corner_and_size(boxes), corner_and_size(truths), [False] * len(truths)).max(1)
+    return mask.iou(
+        corner_and_size(boxes), corner_and_size(true_boxes), [False] * len(true_boxes)
+    ).max(1)
 
 
 def find_matches(
-    words: Sequence[Word], truths: Mapping[str, Sequence[Box]], preprocessing: Preprocessing
+    words: Sequence[Word], true_boxes: Mapping[str, Sequence[Box]], preprocessing: Preprocessing
 ) -> Iterator[Match]:
-    """One for each of an image's categories that its caption names, by any word of the name."""
-    for category, boxes in truths.items():
-        spelled = tokenize(category)
+    """Yields a Match for each category of an image that its caption names, by any of its words."""
+    for category, boxes in true_boxes.items():
+        name_words = tokenize(category)
         overlaps = [
             _best_overlaps(attended_boxes(word.attention, preprocessing), boxes)
             for word in words
-            if word.word.lower() in spelled and word.attention is not None
+            if word.word.lower() in name_words and word.attention is not None
         ]
         if overlaps:
             whole_image = _best_overlaps([(0, 0, 1, 1)], boxes).item()
@@ -77,6 +79,8 @@ def find_matches(
 
 
 class Localization(NamedTuple):
+    """Holds one category's row of the localization table."""
+
     category: str
     matches: int
     iou: float
@@ -93,25 +97,29 @@ def _by_category(matches: Sequence[Match]) -> dict[str, list[Match]]:
 
 
 def localize(matches: Sequence[Match], validation: Sequence[Match]) -> list[Localization]:
-    """Each category's mean overlap, the best first, at the threshold that suits it in validation.
+    """Computes each category's mean overlap, best first, at its best threshold in validation.
 
     A category that validation lacks takes the threshold that suits all the others.
     """
 
-    def fit(some: Sequence[Match]) -> int:
-        return int(np.mean([m.overlaps for m in some], 0).argmax()) if some else _UNFITTED
+    def fit(group: Sequence[Match]) -> int:
+        return int(np.mean([m.overlaps for m in group], 0).argmax()) if group else _DEFAULT_LEVEL
 
-    held_out, common, table = _by_category(validation), fit(validation), []
-    for category, own in _by_category(matches).items():
-        level = fit(held_out[category]) if held_out[category] else common
+    validation_by_category, common_level, table = _by_category(validation), fit(validation), []
+    for category, category_matches in _by_category(matches).items():
+        level = (
+            fit(validation_by_category[category])
+            if validation_by_category[category]
+            else common_level
+        )
         table.append(
             Localization(
                 category,
-                len(own),
-                float(np.mean([match.overlaps[level] for match in own])),
-                float(np.mean([match.whole_image for match in own])),
+                len(category_matches),
+                float(np.mean([match.overlaps[level] for match in category_matches])),
+                float(np.mean([match.whole_image for match in category_matches])),
                 float(THRESHOLDS[level]),
-                len(held_out[category]),
+                len(validation_by_category[category]),
             )
         )
     return sorted(table, key=lambda row: (-row.iou, row.category))

@@ -35,7 +35,7 @@ _MAX_CATEGORIES = 45  # as in the paper's Figure 7
 
 
 @functools.cache
-def _characters(font: str) -> frozenset[str]:
+def _font_characters(font: str) -> frozenset[str]:
     try:
         return frozenset(map(chr, font_manager.get_font(font).get_charmap()))
     except (OSError, RuntimeError):  # it was removed since matplotlib listed it, or has no outlines
@@ -57,13 +57,13 @@ def _fonts_for(text: str) -> list[str]:
     opens every one, and takes seconds for each picture.
     """
     families = [_FONT]
-    missing = set("".join(text.split())) - _characters(font_manager.findfont(_FONT))
+    missing = set("".join(text.split())) - _font_characters(font_manager.findfont(_FONT))
     for font in sorted(font_manager.fontManager.ttflist, key=lambda font: font.name):
         # The Last Resort font claims every character, and draws a box for each.
-        real = "lastresort" not in font.name.lower().replace(" ", "")
-        if missing and real and missing & _characters(font.fname):
+        has_real_glyphs = "lastresort" not in font.name.lower().replace(" ", "")
+        if missing and has_real_glyphs and missing & _font_characters(font.fname):
             families.append(font.name)
-            missing -= _characters(font.fname)
+            missing -= _font_characters(font.fname)
     if missing:
         _warn_of_missing_font()
     return families
@@ -71,7 +71,10 @@ def _fonts_for(text: str) -> list[str]:
 
 @contextlib.contextmanager
 def _figure(path: Path, width: float, height: float, text: str) -> Iterator[Figure]:
-    """Saved as a PNG afterwards. `text` holds the users' words, which are never read as TeX."""
+    """Yields a figure, and saves it as a PNG. `text` holds all of the user's words in it.
+
+    They choose the fonts, and are never read as TeX.
+    """
     settings = {
         "font.family": _fonts_for(text),
         "text.parse_math": False,
@@ -87,16 +90,16 @@ def _figure(path: Path, width: float, height: float, text: str) -> Iterator[Figu
     write_by_rename(path, content.getvalue())
 
 
-def _highlight(
+def _overlay_attention(
     photograph: Image.Image, attention: np.ndarray, preprocessing: Preprocessing
 ) -> np.ndarray:
-    """The photograph in grey under a heat map. What the backbone's crop cut off is dark."""
+    """Draws a heat map over the photograph in grey. What the backbone's crop cut off is dark."""
     grey = np.asarray(photograph.convert("L")) / 255
     heat = preprocessing.map_to_image(attention / attention.max(), grey.shape, "bicubic").clip(0, 1)
-    seen = preprocessing.map_to_image(np.ones((1, 1)), grey.shape)
+    in_crop = preprocessing.map_to_image(np.ones((1, 1)), grey.shape)
     opacity = (0.35 + 0.3 * heat)[..., None]
     colours = matplotlib.colormaps["inferno"](0.95 * heat)[..., :3]
-    return (1 - opacity) * (grey * (0.35 + 0.65 * seen))[..., None] + opacity * colours
+    return (1 - opacity) * (grey * (0.35 + 0.65 * in_crop))[..., None] + opacity * colours
 
 
 def _grounding_bar(axes: Axes, grounding: float) -> None:
@@ -107,7 +110,7 @@ def _grounding_bar(axes: Axes, grounding: float) -> None:
 
 
 def picture_name(file: Path) -> str:
-    """The file's stem, and a digest of its path that keeps it from any other file's picture."""
+    """Names a file's picture by its stem and a digest of its path, so that no two share one."""
     stem = os.fsencode(file.stem)[:_MAX_STEM_BYTES].decode(errors="ignore")
     return f"{stem}-{hashlib.sha256(os.fsencode(file.absolute())).hexdigest()[:10]}.png"
 
@@ -115,14 +118,14 @@ def picture_name(file: Path) -> str:
 def plot_attention(
     path: Path, photograph: Image.Image, explanation: Explanation, preprocessing: Preprocessing
 ) -> None:
-    """The photograph, then a panel a word."""
+    """Draws the photograph, and then a panel with each word's attention."""
     caption, words = explanation.caption, explanation.words
     rows = math.ceil((len(words) + 1) / _MAX_COLUMNS)
     cols = math.ceil((len(words) + 1) / rows)
-    shape = min(max(photograph.height / photograph.width, 0.4), 1.4)
-    small = photograph.copy()
-    small.thumbnail((round(2 * _PANEL_INCHES * _DPI),) * 2)
-    panel = _PANEL_INCHES * shape
+    aspect = min(max(photograph.height / photograph.width, 0.4), 1.4)
+    thumbnail = photograph.copy()
+    thumbnail.thumbnail((round(2 * _PANEL_INCHES * _DPI),) * 2)
+    panel = _PANEL_INCHES * aspect
     grounded = any(word.grounding is not None for word in words)
     gap = 0.45 + (0.12 * panel + 0.05 if grounded else 0)
     width, height = cols * (_PANEL_INCHES + 0.1), rows * (panel + gap)
@@ -130,16 +133,16 @@ def plot_attention(
     with _figure(path, width, height, caption) as figure:
         title = textwrap.fill(caption + " [cut]" * explanation.cut, round(8 * width))
         figure.text(0, 1.0, title, size=15, va="bottom")
-        for at, word in enumerate([None, *words]):
-            left, top = at % cols / cols, 1 - (at // cols * (panel + gap) + 0.45) / height
+        for index, word in enumerate([None, *words]):
+            left, top = index % cols / cols, 1 - (index // cols * (panel + gap) + 0.45) / height
             axes = figure.add_axes(
                 (left, top - panel / height, _PANEL_INCHES / width, panel / height)
             )
             axes.set_axis_off()
             if word is None or word.attention is None:
-                axes.imshow(small)
+                axes.imshow(thumbnail)
             else:
-                axes.imshow(_highlight(small, word.attention, preprocessing))
+                axes.imshow(_overlay_attention(thumbnail, word.attention, preprocessing))
             if word:
                 axes.set_title(word.word, size=13, pad=4)
                 if word.grounding is not None:
@@ -151,20 +154,26 @@ def plot_attention(
 
 
 def plot_grounding(path: Path, table: Sequence[Grounding]) -> None:
-    """The rank-probability plot. It names the most frequent word of each stretch of ranks."""
+    """Draws the rank-probability plot, and labels the most frequent word of each run of ranks."""
     stretches = np.array_split(np.arange(len(table)), min(len(table), _LABELLED_WORDS))
-    named = [max(ranks, key=lambda at: table[at].occurrences) for ranks in stretches]
-    with _figure(path, 10, 5, "".join(table[at].word for at in named)) as figure:
+    labelled = [max(ranks, key=lambda rank: table[rank].occurrences) for ranks in stretches]
+    with _figure(path, 10, 5, "".join(table[rank].word for rank in labelled)) as figure:
         axes = figure.subplots()
         axes.plot(range(1, len(table) + 1), [row.grounding for row in table], color=_BLUE)
-        for ranks, at in zip(stretches, named, strict=True):
-            axes.plot(at + 1, table[at].grounding, "o", color=_ORANGE, markersize=4, clip_on=False)
+        for ranks, rank in zip(stretches, labelled, strict=True):
+            axes.plot(
+                rank + 1, table[rank].grounding, "o", color=_ORANGE, markersize=4, clip_on=False
+            )
             # Over the stretch's middle, so that neighbouring names never touch.
-            place = (ranks.mean() + 1, table[ranks[0]].grounding + 0.04)
-            axes.plot(*zip((at + 1, table[at].grounding), place, strict=True), color=_GREY, lw=0.5)
+            label_position = (ranks.mean() + 1, table[ranks[0]].grounding + 0.04)
+            axes.plot(
+                *zip((rank + 1, table[rank].grounding), label_position, strict=True),
+                color=_GREY,
+                lw=0.5,
+            )
             axes.annotate(
-                table[at].word,
-                place,
+                table[rank].word,
+                label_position,
                 (0, 2),
                 textcoords="offset points",
                 rotation=60,
@@ -183,16 +192,16 @@ def plot_grounding(path: Path, table: Sequence[Grounding]) -> None:
 
 
 def plot_localization(path: Path, table: Sequence[Localization]) -> None:
-    """The categories with the most matches, in the table's order."""
+    """Draws the overlaps of the categories with the most matches, in the table's order."""
     frequent = sorted(table, key=lambda row: -row.matches)[:_MAX_CATEGORIES]
     shown = [row for row in table if row in frequent]
     labels = [f"{row.category} ({row.matches})" for row in shown]
     with _figure(path, max(6, 1 + 0.28 * len(shown)), 4, "".join(labels)) as figure:
-        axes, places = figure.subplots(), range(len(shown))
-        bars = axes.bar(places, [row.iou for row in shown], 0.7, color=_BLUE)
+        axes, positions = figure.subplots(), range(len(shown))
+        bars = axes.bar(positions, [row.iou for row in shown], 0.7, color=_BLUE)
         baseline = [row.whole_image_iou for row in shown]
-        (marks,) = axes.plot(places, baseline, "D", color=_ORANGE, markersize=5)
-        axes.set_xticks(places, labels, rotation=55, ha="right", rotation_mode="anchor")
+        (marks,) = axes.plot(positions, baseline, "D", color=_ORANGE, markersize=5)
+        axes.set_xticks(positions, labels, rotation=55, ha="right", rotation_mode="anchor")
         axes.set(
             xlabel="Category (matches)",
             ylabel="Mean intersection over union",

@@ -1,1 +1,1 @@
-"""Captioning with a trained run: its inputs, the search, and each word's attention."""
+"""Captions images with a trained run: builds its inputs, searches, and maps the attention."""

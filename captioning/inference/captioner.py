@@ -22,7 +22,12 @@ from gridlstm.captioning.devices import choose_device
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import StrPath
 from gridlstm.captioning.inference.inputs import MAX_BATCH_IMAGES, Encoder, View
-from gridlstm.captioning.inference.search import DecodingOptions, Member, Search, attending
+from gridlstm.captioning.inference.search import (
+    DecodingOptions,
+    Member,
+    Search,
+    first_with_attention,
+)
 from gridlstm.captioning.inference.words import Caption, Explanation
 from gridlstm.captioning.progress import logger, progress_bar
 from gridlstm.captioning.runs import own_models, sharing
@@ -37,7 +42,7 @@ _Result = TypeVar("_Result")
 
 
 class Captioner:
-    """A trained model with its vocabulary and backbone. `Captioner.load` opens one from disk.
+    """Captions images with a trained model. `Captioner.load` opens one from disk.
 
     In an ensemble, `run`, `model` and the decoding settings are those of the first run. An image is
     a path or a PIL image. For a run that was trained on your own features, it is a file or an array
@@ -88,19 +93,19 @@ class Captioner:
                 run's.
             max_words: cuts a caption that has not ended by then; by default the run's.
             temperature: draws captions at random, in place of beam search.
-            seed: of those draws.
-            model_class: that of a run that was trained with a model of your own, or several.
+            seed: the random seed of those draws.
+            model_class: the class, or a list of classes, for runs with a model of your own.
         """
         runs = _open_runs([run] if isinstance(run, str | os.PathLike) else run, model_class)
         device = choose_device(device, backend)
         resolve_backend(backend, device)
         members: list[Member] = []
-        for own in runs:
+        for member_run in runs:
             with torch.random.fork_rng(devices=[]):  # building a model draws its first weights
-                model = load_model(own, backend).to(device)
-            encoder = Encoder(own, device, is_finetuned(own), regions)
+                model = load_model(member_run, backend).to(device)
+            encoder = Encoder(member_run, device, is_finetuned(member_run), regions)
             shared = (member.encoder for member in members if member.encoder.agrees_with(encoder))
-            members.append(Member(own, model, next(shared, encoder)))
+            members.append(Member(member_run, model, next(shared, encoder)))
         if regions is not None and not any(member.encoder.needs_regions for member in members):
             logger.warning(f"The model of {runs[0].folder} reads no regions, so they are ignored")
 
@@ -137,7 +142,7 @@ class Captioner:
         That includes the backbone's weights, if they are fine-tuned or from your disk.
 
         Args:
-            folder: a new or an empty one.
+            folder: a new or an empty folder.
             dataset: what the card calls the training data.
             evaluations: results of `evaluate` for this run, whose scores the card states.
             license: the hub's identifier for the terms that you share it on, such as "mit".
@@ -171,11 +176,11 @@ class Captioner:
 
     @property
     def runs(self) -> list[Run]:
-        """All those of an ensemble."""
+        """Lists the runs of an ensemble, or the one run."""
         return [member.run for member in self._members]
 
     def decoding(self, beam: int | None = None) -> dict[str, float]:
-        """The settings that decide the captions, by name."""
+        """Returns the settings that decide the captions, by name."""
         options = self._options
         settings = dataclasses.asdict(options.config(self.run, beam))
         if options.temperature is None or options.generator is None:
@@ -188,49 +193,49 @@ class Captioner:
 
     @property
     def attending_run(self) -> Run | None:
-        """The run whose maps `explain` gives: the first whose model has attention."""
-        member = attending(self._members)
+        """Returns the run whose maps `explain` gives: the first whose model has attention."""
+        member = first_with_attention(self._members)
         return member.run if member else None
 
     def caption(self, images: Source | Iterable[Source], beam: int | None = None) -> list[str]:
-        """One caption for each path or PIL image. `beam` defaults to the run's."""
-        return [_or_raise(result).caption for result in self.describe(_listed(images), beam)]
+        """Returns one caption for each path or PIL image. `beam` defaults to the run's."""
+        return [_raise_if_error(result).caption for result in self.describe(_as_list(images), beam)]
 
     def explain(
         self, images: Source | Iterable[Source], beam: int | None = None
     ) -> list[Explanation]:
-        """As `caption`, with each word's attention map and visual grounding probability."""
-        return [_or_raise(result) for result in self.explain_each(_listed(images), beam)]
+        """Captions images, with each word's attention map and visual grounding probability."""
+        return [_raise_if_error(result) for result in self.explain_each(_as_list(images), beam)]
 
     def describe(
         self, images: Sequence[Source], beam: int | None = None
     ) -> Iterator[Caption | UserError]:
-        """For each image, its caption with its probability, or else why it cannot be read."""
+        """Yields each image's caption with its probability, or else why it cannot be read."""
         for result in self.rank_each(images, 1, beam):
-            yield result if isinstance(result, UserError) else _without_words(result[0])
+            yield result if isinstance(result, UserError) else _as_caption(result[0])
 
     def explain_each(
         self, images: Sequence[Source], beam: int | None = None
     ) -> Iterator[Explanation | UserError]:
-        """For each image, what `explain` gives, or else why it cannot be read."""
-        found = self.rank_each(images, 1, beam, attend=True)
-        return (result if isinstance(result, UserError) else result[0] for result in found)
+        """Yields what `explain` gives for each image, or else why it cannot be read."""
+        rankings = self.rank_each(images, 1, beam, attend=True)
+        return (result if isinstance(result, UserError) else result[0] for result in rankings)
 
     def n_best(
         self, images: Source | Iterable[Source], count: int, beam: int | None = None
     ) -> list[list[Caption]]:
-        """Each image's `count` best captions, best first. The run's beam widens to that many."""
-        found = self.rank_each(_listed(images), count, beam)
-        return [list(map(_without_words, _or_raise(result))) for result in found]
+        """Returns each image's `count` best captions, best first. The run's beam widens to that."""
+        rankings = self.rank_each(_as_list(images), count, beam)
+        return [list(map(_as_caption, _raise_if_error(result))) for result in rankings]
 
     def rank_each(
         self, images: Sequence[Source], count: int, beam: int | None = None, *, attend: bool = False
     ) -> Iterator[list[Explanation] | UserError]:
-        """For each image, its `count` best captions, or else why it cannot be read.
+        """Yields each image's `count` best captions, or else why it cannot be read.
 
         Their words have attention only with `attend`.
         """
-        return _over_images(Search(self._members, self._options, beam, attend, count), images)
+        return _search_images(Search(self._members, self._options, beam, attend, count), images)
 
     def decode(
         self,
@@ -239,16 +244,16 @@ class Captioner:
         *,
         regions: Sequence[Sequence[Region]] | None = None,
     ) -> list[Caption]:
-        """A caption for each image, from its features.
+        """Returns a caption for each image, from its features.
 
         Args:
             features: (B,R,S,C), from the run's backbone; or (B,N,C), padded with rows of zeros.
             beam: the beam's width; by default the run's.
             regions: a list for each image, if the model reads regions.
         """
-        search = self._search(beam)
+        search = self._make_search(beam)
         batch = {encoder: encoder.from_features(features, regions) for encoder in search.encoders}
-        return [_without_words(result) for result in search(batch)]
+        return [_as_caption(result) for result in search(batch)]
 
     def decode_rows(
         self,
@@ -258,57 +263,66 @@ class Captioner:
         *,
         backbone: Backbone | None = None,
     ) -> list[str]:
-        """The text of a caption for each of some prepared images.
+        """Returns the text of a caption for each of some prepared images.
 
         Args:
             data: prepared with the run's backbone.
             rows: the images, such as `data.split("test")`.
             beam: the beam's width; by default the run's.
-            backbone: one in training, to read the photographs in place of the cached features.
+            backbone: a backbone in training, whose features replace the stored ones.
         """
         members = list(self._members)
         if backbone is not None:
             encoder = Encoder(self.run, self.device, finetuned=True)
             encoder.backbone = backbone
             members[0] = Member(self.run, self.model, encoder)
-        found = self._over_rows(Search(members, self._options, beam), data, rows)
-        return [result.caption for result in found]
+        results = self._search_rows(Search(members, self._options, beam), data, rows)
+        return [result.caption for result in results]
 
     def describe_rows(
         self, data: Data, rows: Sequence[int], beam: int | None = None
     ) -> list[Caption]:
-        """What `describe` gives, for prepared images."""
-        return [_without_words(said) for said in self._over_rows(self._search(beam), data, rows)]
+        """Returns what `describe` gives, for prepared images."""
+        return [
+            _as_caption(result) for result in self._search_rows(self._make_search(beam), data, rows)
+        ]
 
     def explain_rows(
         self, data: Data, rows: Sequence[int], beam: int | None = None
     ) -> list[Explanation]:
-        """What `explain` gives, for prepared images."""
-        return list(self._over_rows(self._search(beam, attend=True), data, rows))
+        """Returns what `explain` gives, for prepared images."""
+        return list(self._search_rows(self._make_search(beam, attend=True), data, rows))
 
-    def _search(self, beam: int | None, attend: bool = False) -> Search:
+    def _make_search(self, beam: int | None, attend: bool = False) -> Search:
         return Search(self._members, self._options, beam, attend)
 
-    def _over_rows(self, search: Search, data: Data, rows: Sequence[int]) -> Iterator[Explanation]:
+    def _search_rows(
+        self, search: Search, data: Data, rows: Sequence[int]
+    ) -> Iterator[Explanation]:
         self.run.check_features(data)
         with progress_bar("Captions", len(rows)) as advance:
             for start in range(0, len(rows), search.batch_size):
-                some = rows[start : start + search.batch_size]
-                yield from search({e: e.from_rows(data, some) for e in search.encoders})
-                advance(len(some))
+                batch_rows = rows[start : start + search.batch_size]
+                yield from search(
+                    {encoder: encoder.from_rows(data, batch_rows) for encoder in search.encoders}
+                )
+                advance(len(batch_rows))
 
 
 def _open_runs(folders: Iterable[StrPath], model_class: ModelClasses) -> list[Run]:
+    """Opens runs, and refuses those that cannot form an ensemble."""
     runs = [Run.open(folder, model_class) for folder in folders]
     if not runs:
         raise UserError("an ensemble needs at least one run")
-    for given in own_models.listed(model_class):
-        if not any(run.model_class is given for run in runs):
-            raise UserError(f"{runs[0].folder} holds {runs[0].preset}, and no {given.__name__}")
+    for given_class in own_models.checked_classes(model_class):
+        if not any(run.model_class is given_class for run in runs):
+            raise UserError(
+                f"{runs[0].folder} holds {runs[0].preset}, and no {given_class.__name__}"
+            )
     for run in runs[1:]:
-        alike = is_same_kind(run.feature_shape, runs[0].feature_shape)
+        same_kind = is_same_kind(run.feature_shape, runs[0].feature_shape)
         if not (
-            (run.backbone and runs[0].backbone) or (run.backbone is runs[0].backbone and alike)
+            (run.backbone and runs[0].backbone) or (run.backbone is runs[0].backbone and same_kind)
         ):
             raise UserError(
                 f"{runs[0].folder} and {run.folder} read different features, and no photograph "
@@ -322,13 +336,15 @@ def _open_runs(folders: Iterable[StrPath], model_class: ModelClasses) -> list[Ru
     return runs
 
 
-def _over_images(
+def _search_images(
     search: Search, images: Sequence[Source]
 ) -> Iterator[list[Explanation] | UserError]:
+    """Yields each image's ranked captions, or its UserError, reading a batch at a time."""
+
     def views_of(image: Any) -> dict[Encoder, View] | UserError:
         try:
             if search.encoders[0].run.backbone is None:
-                return {encoder: encoder.own_view(image) for encoder in search.encoders}
+                return {encoder: encoder.features_view(image) for encoder in search.encoders}
             photograph = load_image(image)
         except UserError as error:
             return error
@@ -337,23 +353,26 @@ def _over_images(
     size = min(search.batch_size, MAX_BATCH_IMAGES)
     for start in range(0, len(images), size):
         loaded = [views_of(image) for image in images[start : start + size]]
-        found: list[list[Explanation]] = []
+        rankings: list[list[Explanation]] = []
         if views := [item for item in loaded if not isinstance(item, UserError)]:
-            batch = {e: e.from_views([own[e] for own in views]) for e in search.encoders}
-            found = search.ranked(batch)
-        yield from (item if isinstance(item, UserError) else found.pop(0) for item in loaded)
+            batch = {
+                encoder: encoder.from_views([view[encoder] for view in views])
+                for encoder in search.encoders
+            }
+            rankings = search.ranked(batch)
+        yield from (item if isinstance(item, UserError) else rankings.pop(0) for item in loaded)
 
 
-def _without_words(said: Explanation) -> Caption:
-    return Caption(said.caption, said.log_probability, said.cut)
+def _as_caption(explanation: Explanation) -> Caption:
+    return Caption(explanation.caption, explanation.log_probability, explanation.cut)
 
 
-def _listed(images: Source | Iterable[Source]) -> list[Source]:
+def _as_list(images: Source | Iterable[Source]) -> list[Source]:
     single = isinstance(images, str | os.PathLike | Image.Image | np.ndarray | Tensor)
     return [images] if single else list(images)  # type: ignore[list-item, arg-type]
 
 
-def _or_raise(result: _Result | UserError) -> _Result:
+def _raise_if_error(result: _Result | UserError) -> _Result:
     if isinstance(result, UserError):
         raise result
     return result

@@ -36,26 +36,28 @@ _Spec = TypeVar("_Spec", BackboneSpec, RegionSpec)
 
 
 class Inputs(NamedTuple):
+    """Holds what a model reads for a batch of images."""
+
     features: Tensor  # (B,R,S,C) or (B,N,C)
     regions: RegionTexts | None
 
 
 class View(NamedTuple):
-    """One image, as one run sees it."""
+    """Holds one image, preprocessed for one run."""
 
     array: np.ndarray  # the backbone's input or, without a backbone, the features
     regions: list[Region]
 
 
 def _is_known_to_be_same(first: _Spec | None, second: _Spec | None) -> bool:
-    """Each run names its own copy of a network, so only the digests show that two are one."""
+    """Tells whether two specs name one network. Each run has its own copy, so digests decide."""
     if first and second and first.sha256 and second.sha256:
         return first.same_as(second)
     return first == second
 
 
 class Encoder:
-    """The backbone and the source of regions, each loaded on first use: a cache needs neither.
+    """Makes a run's inputs. It loads its backbone and regions on first use, as DATA needs neither.
 
     With `finetuned`, the backbone is no longer the one that made the cached features.
     """
@@ -72,7 +74,7 @@ class Encoder:
         self._regions = regions
 
     def agrees_with(self, other: "Encoder") -> bool:
-        """Whether the two would give the same inputs, so that one can serve both runs."""
+        """Tells whether the two would give the same inputs, so that one can serve both runs."""
         if self.finetuned or other.finetuned or self.needs_regions != other.needs_regions:
             return False
         return _is_known_to_be_same(self.run.backbone, other.run.backbone) and (
@@ -93,7 +95,7 @@ class Encoder:
             return open_regions(self._regions, self.device, stored=self.run.region_spec)
 
     def view(self, photograph: Image.Image, source: ImageSource) -> View:
-        """`photograph` is what `load_image` made of `source`."""
+        """Preprocesses `photograph`, which `load_image` made of `source`, and finds its regions."""
         preprocessing, regions = self.run.preprocessing, []
         if self.region_source:
             file = getattr(source, "filename", None) if isinstance(source, Image.Image) else source
@@ -103,8 +105,8 @@ class Encoder:
             regions = self.region_source.regions(photograph, file, preprocessing)
         return View(preprocessing.apply(photograph), regions)
 
-    def own_view(self, source: FeatureSource) -> View:
-        """For a run that was trained on a user's own features."""
+    def features_view(self, source: FeatureSource) -> View:
+        """Loads one image's features, for a run that was trained on a user's own."""
         features, needed = load_features(source), self.run.feature_shape
         if not is_same_kind(features.shape, needed):
             name = "an array" if isinstance(source, np.ndarray | Tensor) else source
@@ -120,7 +122,7 @@ class Encoder:
         return self.from_features(features, regions)
 
     def from_rows(self, data: Data, rows: Sequence[int]) -> Inputs:
-        """From the cached features where they are this run's, and else from the photographs."""
+        """Reads DATA's features if they are this run's, and else computes them from the images."""
         stale = self.finetuned or not same_features(data.backbone, self.run.backbone)
         features = self._recompute(data, rows) if stale else data.features(rows)
         regions = [self._stored_regions(data, row) for row in rows] if self.needs_regions else None
@@ -134,7 +136,10 @@ class Encoder:
                 "this run needs regions: give a list, which may be empty, for each image"
             )
         encode = self.run.vocabulary.encode
-        texts = [[(encode(region.text), region.box) for region in own] for own in regions]
+        texts = [
+            [(encode(region.text), region.box) for region in image_regions]
+            for image_regions in regions
+        ]
         return Inputs(features.to(self.device), RegionTexts.pack(texts, self.device))
 
     def _recompute(self, data: Data, rows: Sequence[int]) -> Tensor:

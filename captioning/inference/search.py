@@ -21,10 +21,12 @@ _LIMITS = {"beam": 1000, "max_words": 1000}
 
 
 class _BrokenWeightsError(NotANumberError, UserError):
-    """The trainer knows it as divergence, and the command line reports it in one line."""
+    """Reports NaN in decoding: divergence to the trainer, and one line to the command line."""
 
 
 class Member(NamedTuple):
+    """Holds one run of an ensemble, with its model and its encoder."""
+
     run: Run
     model: CaptioningModel
     encoder: Encoder  # shared by the members that read the same inputs
@@ -32,7 +34,7 @@ class Member(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DecodingOptions:
-    """Departures from a run's own decoding settings."""
+    """Overrides a run's own decoding settings."""
 
     length_penalty: float | None = None
     max_words: int | None = None
@@ -40,7 +42,7 @@ class DecodingOptions:
     generator: torch.Generator | None = None
 
     def config(self, run: Run, beam: int | None, n_best: int = 1) -> DecodingConfig:
-        """The run's own beam widens to `n_best`; one that is given does not."""
+        """Returns the checked settings. The run's beam widens to `n_best`, but not a given one."""
         if not 1 <= n_best <= _LIMITS["beam"]:
             raise UserError(f"n_best must be from 1 to {_LIMITS['beam']:,}; got {n_best:,}")
         if self.temperature is not None:
@@ -55,13 +57,13 @@ class DecodingOptions:
             beam = max(run.recipe.decoding.beam, n_best)
         elif 1 <= beam < n_best:
             raise UserError(f"the {n_best} best captions need a beam of {n_best}; got {beam}")
-        given: dict[str, Any] = {
+        overrides: dict[str, Any] = {
             "beam": beam,
             "length_penalty": self.length_penalty,
             "max_words": self.max_words,
         }
         try:
-            changes = {name: value for name, value in given.items() if value is not None}
+            changes = {name: value for name, value in overrides.items() if value is not None}
             config = dataclasses.replace(run.recipe.decoding, **changes)
         except ValueError as error:
             raise UserError(str(error)) from error
@@ -71,13 +73,13 @@ class DecodingOptions:
         return config
 
 
-def attending(members: Sequence[Member]) -> Member | None:
-    """The one whose attention stands for all: the first that has any."""
+def first_with_attention(members: Sequence[Member]) -> Member | None:
+    """Finds the first member that has attention, whose maps stand for the ensemble's."""
     return next((member for member in members if member.model.config.has_attention), None)
 
 
 class Search:
-    """With `attend`, the words come with their attention, which costs a pass a caption."""
+    """Decodes batches. `attend` adds the words' attention, which costs a pass for each caption."""
 
     def __init__(
         self,
@@ -90,41 +92,52 @@ class Search:
         self.encoders = list(dict.fromkeys(member.encoder for member in members))
         self._members, self._options, self._n_best = members, options, n_best
         self._config = options.config(members[0].run, beam, n_best)
-        self._attending = attending(members) if attend else None
+        self._attending = first_with_attention(members) if attend else None
         self.batch_size = max(1, _MAX_BATCH_CAPTIONS // self._config.beam)
 
     def __call__(self, batch: Mapping[Encoder, Inputs]) -> list[Explanation]:
-        """Each image's best caption."""
+        """Returns each image's best caption."""
         return [captions[0] for captions in self.ranked(batch)]
 
     def ranked(self, batch: Mapping[Encoder, Inputs]) -> list[list[Explanation]]:
-        """Each image's `n_best` captions, best first; fewer only if no more can be made."""
-        found = self._hypotheses(batch)
+        """Returns each image's `n_best` captions, best first; fewer if no more can be made."""
+        hypotheses = self._find_hypotheses(batch)
         by_rank = [
-            self._explained(batch, [own[min(rank, len(own) - 1)] for own in found])
+            self._to_explanations(
+                batch, [ranking[min(rank, len(ranking) - 1)] for ranking in hypotheses]
+            )
             for rank in range(self._n_best)
         ]
-        return [[said[at] for said in by_rank[: len(own)]] for at, own in enumerate(found)]
-
-    def _explained(
-        self, batch: Mapping[Encoder, Inputs], found: Sequence[Hypothesis]
-    ) -> list[Explanation]:
-        vocabulary = self._members[0].run.vocabulary
-        words = [[Word(vocabulary.words[at], None, None) for at in h.words] for h in found]
-        if self._attending:
-            features, regions = batch[self._attending.encoder]
-            ids = [hypothesis.words for hypothesis in found]
-            looks = attention_maps(self._attending.model, features, ids, regions)
-            for own, (maps, grounding) in zip(words, looks, strict=True):
-                for at, word in enumerate(own):
-                    share = None if grounding is None else grounding[at].item()
-                    own[at] = Word(word.word, maps[at].numpy(), share)
         return [
-            Explanation(vocabulary.decode(ids), log_probability, own, cut=not finished)
-            for (ids, log_probability, finished), own in zip(found, words, strict=True)
+            [explanations[image] for explanations in by_rank[: len(ranking)]]
+            for image, ranking in enumerate(hypotheses)
         ]
 
-    def _hypotheses(self, batch: Mapping[Encoder, Inputs]) -> list[list[Hypothesis]]:
+    def _to_explanations(
+        self, batch: Mapping[Encoder, Inputs], hypotheses: Sequence[Hypothesis]
+    ) -> list[Explanation]:
+        """Spells out one hypothesis for each image, with its words' attention if that is wanted."""
+        vocabulary = self._members[0].run.vocabulary
+        words = [
+            [Word(vocabulary.words[word_id], None, None) for word_id in hypothesis.words]
+            for hypothesis in hypotheses
+        ]
+        if self._attending:
+            features, regions = batch[self._attending.encoder]
+            ids = [hypothesis.words for hypothesis in hypotheses]
+            attention = attention_maps(self._attending.model, features, ids, regions)
+            for caption_words, (maps, grounding) in zip(words, attention, strict=True):
+                for index, word in enumerate(caption_words):
+                    probability = None if grounding is None else grounding[index].item()
+                    caption_words[index] = Word(word.word, maps[index].numpy(), probability)
+        return [
+            Explanation(vocabulary.decode(ids), log_probability, caption_words, cut=not finished)
+            for (ids, log_probability, finished), caption_words in zip(
+                hypotheses, words, strict=True
+            )
+        ]
+
+    def _find_hypotheses(self, batch: Mapping[Encoder, Inputs]) -> list[list[Hypothesis]]:
         models = [member.model.eval() for member in self._members]
         features, regions = zip(*(batch[member.encoder] for member in self._members), strict=True)
         arguments: Any = (

@@ -1,4 +1,4 @@
-"""A caption, and what a model looked at while it chose each word."""
+"""Defines a caption, and what a model looked at while it chose each word."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Word(NamedTuple):
-    """One word of a caption, with what the model looked at while it chose it.
+    """Holds one word of a caption, with what the model looked at while it chose it.
 
     Attributes:
         word: as the vocabulary has it.

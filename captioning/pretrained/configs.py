@@ -15,15 +15,15 @@ from gridlstm.captioning.files import reporting_damage
 
 Fields = dict[str, Any]
 
-_WORDS = re.compile(r"[\w .+-]*")
-_CLASS_NAMES = ("id2label", "label2id", "label_names", "label_descriptions", "labels")
-_NAMES_CODE = ("auto_map", "custom_pipelines", "quantization_config", "trust_remote_code")
+_PLAIN_WORDS = re.compile(r"[\w .+-]*")
+_CLASS_NAME_FIELDS = ("id2label", "label2id", "label_names", "label_descriptions", "labels")
+_CODE_FIELDS = ("auto_map", "custom_pipelines", "quantization_config", "trust_remote_code")
 # Notes of where and how a model was saved, files, and kernels, which may be downloaded too.
-_UNWANTED = re.compile(r"_.*|.*(path|dir|files?)|transformers_\w+|.*implementation.*")
+_UNWANTED_FIELDS = re.compile(r"_.*|.*(path|dir|files?)|transformers_\w+|.*implementation.*")
 
 
 def read_config(path: Path, model: str, with_classes: bool = False) -> Fields:
-    """Reads a configuration without its other fields. `model` is what messages call its model."""
+    """Reads the fields of a configuration that are data. Messages call its model `model`."""
     with reporting_damage(path):
         fields = json.loads(path.read_bytes())
         if not isinstance(fields, dict):
@@ -40,10 +40,11 @@ def is_plain(value: object) -> bool:
         return value == _data_fields(value, "a configuration")
     if isinstance(value, list):
         return all(map(is_plain, value))
-    return not isinstance(value, str) or bool(_WORDS.fullmatch(value))
+    return not isinstance(value, str) or bool(_PLAIN_WORDS.fullmatch(value))
 
 
 def _data_fields(fields: Fields, where: str) -> Fields:
+    """Keeps the fields that are data, and raises UserError for one that names code."""
     kept = {}
     for key, value in fields.items():
         if _names_code(key, fields):
@@ -51,11 +52,11 @@ def _data_fields(fields: Fields, where: str) -> Fields:
                 f"{where} names custom code, in {key!r}, and gridlstm runs none. If the model "
                 "works without that code, remove the field"
             )
-        if key in _CLASS_NAMES or not is_plain(key):
+        if key in _CLASS_NAME_FIELDS or not is_plain(key):
             continue
         if _is_numbers(value):
             kept[key] = value
-        elif not _UNWANTED.fullmatch(key):
+        elif not _UNWANTED_FIELDS.fullmatch(key):
             if isinstance(value, dict):
                 kept[key] = _data_fields(value, where)
             elif is_plain(value):
@@ -64,13 +65,13 @@ def _data_fields(fields: Fields, where: str) -> Fields:
 
 
 def _names_code(key: str, fields: Fields) -> bool:
-    """A kernel or an inner network is a built-in one by a word, and anyone's by an address."""
+    """Tells whether a field names custom code: a built-in has a plain word, and not an address."""
     value = fields[key]
     if "implementation" in key or (key == "backbone" and not fields.get("backbone_config")):
         values = value.values() if isinstance(value, dict) else [value]  # one for each part
-        return any(isinstance(own, str) and not is_plain(own) for own in values)
+        return any(isinstance(part, str) and not is_plain(part) for part in values)
     # That wrapper hands its fields to timm, as arguments that can load files.
-    return (key in _NAMES_CODE and bool(value)) or (key, value) == ("model_type", "timm_wrapper")
+    return (key in _CODE_FIELDS and bool(value)) or (key, value) == ("model_type", "timm_wrapper")
 
 
 def _is_numbers(value: object) -> bool:

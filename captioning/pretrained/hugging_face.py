@@ -14,13 +14,17 @@ from gridlstm.captioning.pretrained.spec import HF_HUB, LOCAL_DIR
 
 
 class Pretrained(NamedTuple):
+    """Holds a loaded model of transformers, with its image processor."""
+
     processor: Any
     model: Any  # in float32, however it was stored
     missing: list[str]  # the tensors that were not stored, and so are random
 
 
 def load_pretrained(files: ModelFiles, mapping: str, role: str, weights: bool = True) -> Pretrained:
-    """`mapping` names transformers' table of classes for a task; messages call the model `role`.
+    """Loads a model and its processor.
+
+    `mapping` names transformers' table of classes for a task, and messages call the model `role`.
 
     Without `weights`, only the configuration is read.
     """
@@ -37,7 +41,7 @@ def load_pretrained(files: ModelFiles, mapping: str, role: str, weights: bool = 
             files.config_folder() as folder,
         ):
             if "pretrained_cfg" in files.configs[CONFIG]:
-                source = LOCAL_DIR if isinstance(files.place, Path) else HF_HUB
+                source = LOCAL_DIR if isinstance(files.location, Path) else HF_HUB
                 raise UserError(f"it is a model of timm's. Give {source}{files}")
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             processor = transformers.AutoImageProcessor.from_pretrained(
@@ -56,7 +60,7 @@ def load_pretrained(files: ModelFiles, mapping: str, role: str, weights: bool = 
     return Pretrained(processor, model.float(), sorted(loading["missing_keys"]))
 
 
-def renamed(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+def rename_old_keys(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     """Gives the tensors that an earlier transformers stored the names that `model` has for them."""
     import transformers
 
@@ -69,7 +73,7 @@ def renamed(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
-    """Loading prints a bar, and a table of harmless unused tensors."""
+    """Hides the bar and the table of harmless unused tensors that transformers prints."""
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

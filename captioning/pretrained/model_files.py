@@ -1,4 +1,4 @@
-"""The files of a pretrained model, in a folder or at one commit on the Hugging Face hub."""
+"""Finds a pretrained model's files, in a folder or at one commit on the Hugging Face hub."""
 
 import contextlib
 import functools
@@ -27,7 +27,9 @@ _SAFETENSORS = "model.safetensors"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.pth", "model.pth")
 
 
-class _Index(msgspec.Struct):
+class _ShardIndex(msgspec.Struct):
+    """Says which shard holds each tensor."""
+
     weight_map: Annotated[dict[str, str], msgspec.Meta(min_length=1)]
 
 
@@ -35,7 +37,7 @@ class ModelFiles:
     """Finds a model's files as they are asked for. The first download settles the commit.
 
     Attributes:
-        place: the folder, or the repository on the hub.
+        location: the folder, or the repository on the hub.
         revision: on the hub, what to download: None for `main`, and a commit from then on.
         accepts_pickles: whether weights without safetensors are read as `--weights` would be. That
             is for a model that the user names, and never for one that a stored folder names.
@@ -43,40 +45,40 @@ class ModelFiles:
 
     def __init__(
         self,
-        place: Path | str,
+        location: Path | str,
         revision: str | None = None,
         *,
         weights_name: str | None = None,
         has_config: bool = True,
         with_classes: bool = False,
     ) -> None:
-        """A model in timm's registry has its configuration, and its `weights_name`, in timm.
+        """Takes a folder or a repository. timm's registry gives `weights_name`, and no config.
 
         The names of its classes are read only `with_classes`.
         """
-        if isinstance(place, str):
-            place, _, named = place.partition("@")
-            revision = revision or named or None
-        elif not place.is_dir():
-            raise UserError(f"there is no folder {place}, which should hold a pretrained model")
-        self.place, self.revision, self.accepts_pickles = place, revision, False
+        if isinstance(location, str):
+            location, _, commit = location.partition("@")
+            revision = revision or commit or None
+        elif not location.is_dir():
+            raise UserError(f"there is no folder {location}, which should hold a pretrained model")
+        self.location, self.revision, self.accepts_pickles = location, revision, False
         self._weights_name, self._has_config = weights_name, has_config
         self._with_classes = with_classes
 
     def __str__(self) -> str:
-        return str(self.place)
+        return str(self.location)
 
     @functools.cached_property
     def configs(self) -> dict[str, Fields]:
-        """The fields that are data, by the name of their file."""
+        """Reads the fields that are data, by the name of their file."""
         if not self._has_config:
             return {}
-        paths = {CONFIG: self._file(CONFIG, required=True)}
+        paths = {CONFIG: self._find_file(CONFIG, required=True)}
         if not paths[CONFIG]:
             raise UserError(f"{self} has no {CONFIG}")
-        if self._file("adapter_config.json"):
+        if self._find_file("adapter_config.json"):
             raise UserError(f"{self} holds an adapter. Merge it into its model, and save that")
-        paths |= {name: self._file(name) for name in _PROCESSOR_CONFIGS}
+        paths |= {name: self._find_file(name) for name in _PROCESSOR_CONFIGS}
         return {
             name: read_config(path, str(self), self._with_classes)
             for name, path in paths.items()
@@ -93,12 +95,12 @@ class ModelFiles:
 
     @functools.cached_property
     def weights(self) -> list[Path]:
-        """The file of weights, or its shards."""
+        """Finds the file of weights, or its shards."""
         safe, pickled = self._weights_names()
         for name in (*safe, *(pickled if self.accepts_pickles else ())):
-            if path := self._file(name, required=name == safe[0]):
+            if path := self._find_file(name, required=name == safe[0]):
                 return [path]
-            if index := self._file(f"{name}.index.json"):
+            if index := self._find_file(f"{name}.index.json"):
                 return self._shards(index, Path(name).suffix)
         raise UserError(
             f"{self} has no {safe[0]}. Weights are loaded from safetensors only, since other "
@@ -137,39 +139,49 @@ class ModelFiles:
             files.write_by_rename(folder / _SAFETENSORS, content)
 
     def _weights_names(self) -> tuple[list[str], list[str]]:
-        """The names that the weights may have: as safetensors, and pickled."""
-        in_timm = self.configs.get(CONFIG, {}).get("pretrained_cfg")
-        named = in_timm.get("hf_hub_filename") if isinstance(in_timm, dict) else self._weights_name
-        if isinstance(self.place, str) and isinstance(named, str):  # by timm, as for OpenCLIP's
-            safe = f"{named.rpartition('.')[0]}.safetensors"
-            return [safe.replace("pytorch_", ""), safe], [named]
+        """Lists the names that the weights may have: as safetensors, and pickled."""
+        timm_config = self.configs.get(CONFIG, {}).get("pretrained_cfg")
+        file_name = (
+            timm_config.get("hf_hub_filename")
+            if isinstance(timm_config, dict)
+            else self._weights_name
+        )
+        if isinstance(self.location, str) and isinstance(
+            file_name, str
+        ):  # by timm, as for OpenCLIP's
+            safe = f"{file_name.rpartition('.')[0]}.safetensors"
+            return [safe.replace("pytorch_", ""), safe], [file_name]
         others = []
-        if isinstance(self.place, Path) and not any(map(self._file, _PICKLES)):
-            others = [path.name for path in self.place.glob("*.safetensors")]  # as timm takes them
+        if isinstance(self.location, Path) and not any(map(self._find_file, _PICKLES)):
+            others = [
+                path.name for path in self.location.glob("*.safetensors")
+            ]  # as timm takes them
         return [_SAFETENSORS, *(others if len(others) == 1 else ())], [*_PICKLES]
 
     def _shards(self, index: Path, suffix: str) -> list[Path]:
         with files.reporting_damage(index):
-            names = files.parse_stored(index.read_bytes(), _Index).weight_map.values()
+            names = files.parse_stored(index.read_bytes(), _ShardIndex).weight_map.values()
         shards = []
         for name in sorted(set(names)):
-            is_fit = is_plain(name) and name.endswith(suffix)
-            if not (is_fit and (path := self._file(name, required=True))):
+            is_valid = is_plain(name) and name.endswith(suffix)
+            if not (is_valid and (path := self._find_file(name, required=True))):
                 raise UserError(f"{self} lists {name!r} as weights, and has no such {suffix} file")
             shards.append(path)
         return shards
 
-    def _file(self, name: str, required: bool = False) -> Path | None:
-        """None if there is none. Offline, only a file that is `required` gives an error."""
-        if isinstance(self.place, Path):
-            return self.place / name if (self.place / name).is_file() else None
+    def _find_file(self, name: str, required: bool = False) -> Path | None:
+        """Finds a file, or returns None. Offline, only one that is `required` gives an error."""
+        if isinstance(self.location, Path):
+            return self.location / name if (self.location / name).is_file() else None
         try:
             cached = huggingface_hub.try_to_load_from_cache(
-                self.place, name, revision=self.revision
+                self.location, name, revision=self.revision
             )
             if self.revision and cached is huggingface_hub._CACHED_NO_EXIST:
                 return None
-            path = Path(huggingface_hub.hf_hub_download(self.place, name, revision=self.revision))
+            path = Path(
+                huggingface_hub.hf_hub_download(self.location, name, revision=self.revision)
+            )
         except Exception as error:  # the hub's client raises many kinds, with no common base
             is_unknown = isinstance(error, LocalEntryNotFoundError)
             if isinstance(error, EntryNotFoundError) and not (is_unknown and required):

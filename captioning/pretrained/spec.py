@@ -1,4 +1,4 @@
-"""What DATA and runs record of a pretrained model, to get the very same one again."""
+"""Records a pretrained model in DATA and in runs, so that the very same one is found again."""
 
 import dataclasses
 import re
@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.pretrained.model_files import ModelFiles
 
-HF, HF_HUB, LOCAL_DIR = "hf:", "hf-hub:", "local-dir:"  # of transformers; timm's two
+HF, HF_HUB, LOCAL_DIR = "hf:", "hf-hub:", "local-dir:"  # one for transformers, and two for timm
 _SOURCE = re.compile(r"(hf|hf[-_]hub|local-dir):", re.IGNORECASE)
 _Spec = TypeVar("_Spec", bound="PretrainedSpec")
 
@@ -21,15 +21,19 @@ def split_name(name: str) -> tuple[str, str]:
 
 def find_model(name: str, revision: str | None = None, with_classes: bool = False) -> ModelFiles:
     """Finds the files that a name means. A folder comes before a model on the hub."""
-    source, place = split_name(name)
+    source, location = split_name(name)
     may_be_folder = source != HF_HUB and revision is None
-    if source == LOCAL_DIR or Path(place).is_absolute() or (may_be_folder and Path(place).is_dir()):
-        return ModelFiles(Path(place).resolve(), with_classes=with_classes)
-    return ModelFiles(place, revision, with_classes=with_classes)
+    if (
+        source == LOCAL_DIR
+        or Path(location).is_absolute()
+        or (may_be_folder and Path(location).is_dir())
+    ):
+        return ModelFiles(Path(location).resolve(), with_classes=with_classes)
+    return ModelFiles(location, revision, with_classes=with_classes)
 
 
 class PretrainedSpec:
-    """The part that the specs of backbones and of regions share. Both are frozen dataclasses.
+    """Locates a stored model. The specs of backbones and of regions, both frozen, derive from it.
 
     A model from the hub is fetched again at its commit. One from a folder is copied into DATA, and
     from there into each run, since the folder may move or change.
@@ -42,7 +46,7 @@ class PretrainedSpec:
     """
 
     COPY: ClassVar[str]  # the name of a copy's folder
-    NEEDS_CLASSES: ClassVar[bool] = False  # their names, that is
+    NEEDS_CLASSES: ClassVar[bool] = False  # whether the names of its classes are kept
     name: str
     revision: str | None
     sha256: str | None
@@ -50,9 +54,9 @@ class PretrainedSpec:
 
     @property
     def folder(self) -> Path | None:
-        """The folder that holds the model, if its name is that of one."""
-        source, place = split_name(self.name)
-        return Path(place) if source == LOCAL_DIR or Path(place).is_absolute() else None
+        """Returns the folder that holds the model, if its name is that of one."""
+        source, location = split_name(self.name)
+        return Path(location) if source == LOCAL_DIR or Path(location).is_absolute() else None
 
     @property
     def is_copy(self) -> bool:
@@ -70,7 +74,7 @@ class PretrainedSpec:
 
     @property
     def label(self) -> str:
-        """Its name with its commit, as the user would give them."""
+        """Returns the model's name with its commit, as the user would give them."""
         return self.given_name + (f"@{self.revision}" if self.revision else "")
 
     def check(self, files: ModelFiles) -> None:

@@ -1,1 +1,1 @@
-"""The RUN folder, which training writes and inference reads: its settings and its weights."""
+"""Stores a run's settings and weights, which training writes and inference reads."""

@@ -1,4 +1,4 @@
-"""The README.md of a shared model: how to use it, and its data, settings and scores."""
+"""Writes the README.md of a shared model: how to use it, and its data, settings and scores."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ tags:
 
 
 class Scored(Protocol):
-    """What `evaluate` returns."""
+    """Describes the part of an `Evaluation` that a card needs."""
 
     scores: dict[str, float]
 
@@ -31,7 +31,7 @@ class Scored(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class CardFacts:
-    """What the user tells of a model, as `save_pretrained` takes it."""
+    """Holds what the user tells of a model, as `save_pretrained` takes it."""
 
     dataset: str | None
     evaluations: Sequence[Scored]
@@ -44,7 +44,7 @@ class CardFacts:
                 f"'other'; got {self.license!r}"
             )
         for evaluation in self.evaluations:
-            runs = [Path(own).resolve() for own in evaluation.to_json().get("runs") or ()]
+            runs = [Path(folder).resolve() for folder in evaluation.to_json().get("runs") or ()]
             if not evaluation.scores or runs != [run.folder.resolve()]:
                 raise UserError(
                     f"an evaluation for the card must hold the scores of {run.folder} alone"
@@ -54,7 +54,7 @@ class CardFacts:
 def model_card(
     shared: Run, history: list[dict[str, Any]], images: int, is_tuned: bool, facts: CardFacts
 ) -> str:
-    """`shared` is a run without its paths, and `history` ends with the epoch that is kept."""
+    """Returns the card's text. `shared` has no paths, and `history` ends with the kept epoch."""
     example = '"photo.jpg"' if shared.backbone else '"features.npy"'
     arguments = ", model_class=..." if shared.has_own_model else ""
     if shared.region_spec and shared.region_spec.kind == "file":
@@ -68,20 +68,20 @@ def model_card(
         "region texts": shared.region_spec or "none",
         "other networks' weights in this repository": _included_weights(shared, is_tuned),
     }
-    own = " Its model is a class of its maker's, whose code you need." * shared.has_own_model
+    class_note = " Its model is a class of its maker's, whose code you need." * shared.has_own_model
     return "\n\n".join(
         [
             _HEADER.format(facts.license),
-            f"# Image captioner: {_text(shared.preset)}",
-            f"Saved with gridlstm {gridlstm.__version__}.{own}",
+            f"# Image captioner: {_escape_markdown(shared.preset)}",
+            f"Saved with gridlstm {gridlstm.__version__}.{class_note}",
             "```python\nfrom gridlstm.captioning import Captioner\n\n"
             f'captioner = Captioner.from_pretrained("OWNER/NAME"{arguments})\n'
             f"print(captioner.caption({example}))\n```",
             "## Data",
-            "\n".join(f"- {name}: {_text(value)}" for name, value in data.items()),
+            "\n".join(f"- {name}: {_escape_markdown(value)}" for name, value in data.items()),
             "## Scores",
-            _validation(history),
-            *map(_scores, facts.evaluations),
+            _validation_paragraph(history),
+            *map(_scores_table, facts.evaluations),
             "## Settings",
             f"```json\n{json.dumps(dataclasses.asdict(shared.recipe), indent=1)}\n```\n",
         ]
@@ -89,6 +89,7 @@ def model_card(
 
 
 def _included_weights(shared: Run, is_tuned: bool) -> str:
+    """Names the other networks whose weights a shared run holds."""
     backbone, regions = shared.backbone, shared.region_spec
     included = {
         "the backbone's": backbone and (is_tuned or backbone.weights_sha256 or backbone.is_copy),
@@ -98,12 +99,12 @@ def _included_weights(shared: Run, is_tuned: bool) -> str:
     return f"{names}, to which their own licences apply too" if names else "none"
 
 
-def _text(value: object) -> str:
-    """One line, in which nothing is markup."""
+def _escape_markdown(value: object) -> str:
+    """Puts a value on one line, and escapes whatever Markdown would take for markup."""
     return re.sub(r"([\\`*_<>\[\]&|#~$])", r"\\\1", " ".join(str(value).split()))
 
 
-def _validation(history: list[dict[str, Any]]) -> str:
+def _validation_paragraph(history: list[dict[str, Any]]) -> str:
     if not history or history[-1].get("cider") is None or history[-1].get("lost"):
         return "These weights have no validation score."
     epoch = history[-1]["epoch"]
@@ -116,13 +117,15 @@ def _validation(history: list[dict[str, Any]]) -> str:
     )
 
 
-def _scores(evaluation: Scored) -> str:
-    found, scores = evaluation.to_json(), evaluation.scores
-    decoding = ", ".join(f"{key} {value}" for key, value in found["decoding"].items())
-    seen = f", {found['trained_on']:,} of which it trained on" if found["trained_on"] else ""
+def _scores_table(evaluation: Scored) -> str:
+    conditions, scores = evaluation.to_json(), evaluation.scores
+    decoding = ", ".join(f"{key} {value}" for key, value in conditions["decoding"].items())
+    trained_note = (
+        f", {conditions['trained_on']:,} of which it trained on" if conditions["trained_on"] else ""
+    )
     return (
-        f"On {found['images']:,} of the {found['images_in_split']:,} images of the "
-        f"{found['split']} split{seen}, by pycocoevalcap, with {decoding}:\n\n"
+        f"On {conditions['images']:,} of the {conditions['images_in_split']:,} images of the "
+        f"{conditions['split']} split{trained_note}, by pycocoevalcap, with {decoding}:\n\n"
         f"| {' | '.join(scores)} |\n|{'---|' * len(scores)}\n"
         f"| {' | '.join(f'{value:.3f}' for value in scores.values())} |"
     )

@@ -1,4 +1,4 @@
-"""What a user's own model class must be. A run stores its name and settings, and never its code."""
+"""Checks and builds a user's own model class. A run stores its name and settings, not its code."""
 
 import dataclasses
 import inspect
@@ -10,31 +10,41 @@ from torch import nn
 from gridlstm.captioning.errors import UserError
 from gridlstm.models import CaptioningModel, ModelConfig, Recipe
 
-OWN = "own"  # as a run's model_kind
+OWN_MODEL_KIND = "own"  # as a run's model_kind
 ModelClass = type[CaptioningModel]
 ModelClasses = ModelClass | Sequence[ModelClass] | None
 
 
-def listed(classes: ModelClasses) -> list[ModelClass]:
+def checked_classes(classes: ModelClasses) -> list[ModelClass]:
+    """Returns the given classes as a list, after checking each."""
     if classes is None:
         return []
-    return [_checked(given) for given in (classes if isinstance(classes, Sequence) else [classes])]
+    return [
+        _check_class(candidate)
+        for candidate in (classes if isinstance(classes, Sequence) else [classes])
+    ]
 
 
-def _checked(given: object) -> ModelClass:
-    if not (isinstance(given, type) and issubclass(given, CaptioningModel)):
-        what = given.__name__ if isinstance(given, type) else f"a {type(given).__name__} object"
-        raise UserError(
-            f"a model of your own is given as a subclass of CaptioningModel; got {what}"
+def _check_class(candidate: object) -> ModelClass:
+    if not (isinstance(candidate, type) and issubclass(candidate, CaptioningModel)):
+        description = (
+            candidate.__name__
+            if isinstance(candidate, type)
+            else f"a {type(candidate).__name__} object"
         )
-    if inspect.isabstract(given):
-        raise UserError(f"{given.__name__} lacks {', '.join(sorted(given.__abstractmethods__))}")
-    return given
+        raise UserError(
+            f"a model of your own is given as a subclass of CaptioningModel; got {description}"
+        )
+    if inspect.isabstract(candidate):
+        raise UserError(
+            f"{candidate.__name__} lacks {', '.join(sorted(candidate.__abstractmethods__))}"
+        )
+    return candidate
 
 
 def default_config(model_class: ModelClass) -> ModelConfig:
-    """Of the class that it declares, as in `config: MyConfig`."""
-    name = _checked(model_class).__name__
+    """Returns the default settings of the type that a class declares, as in `config: MyConfig`."""
+    name = _check_class(model_class).__name__
     owner = next(base for base in model_class.__mro__ if "config" in inspect.get_annotations(base))
     declared = inspect.get_annotations(owner, eval_str=True)["config"]
     try:
@@ -50,15 +60,16 @@ def default_config(model_class: ModelClass) -> ModelConfig:
             f"{name}.config must be declared as a dataclass under ModelConfig, whose fields have "
             f"defaults that JSON can hold: {error}"
         ) from error
-    others = dataclasses.asdict(Recipe(ModelConfig())).values()
-    if taken := [field for section in others for field in section if field in fields]:
-        raise UserError(f"{taken[0]} is a setting already. Rename it in {declared.__name__}")
+    other_sections = dataclasses.asdict(Recipe(ModelConfig())).values()
+    if clashes := [field for section in other_sections for field in section if field in fields]:
+        raise UserError(f"{clashes[0]} is a setting already. Rename it in {declared.__name__}")
     return config
 
 
 def build(
     model_class: ModelClass, config: ModelConfig, channels: int, words: int, backend: str
 ) -> CaptioningModel:
+    """Builds a user's model, and checks that it has the attributes that the trainer needs."""
     model = model_class(config, channels, words, backend)  # type: ignore[call-arg, arg-type]
     if not (hasattr(model, "config") and isinstance(getattr(model, "embedding", None), nn.Module)):
         raise UserError(f"{model_class.__name__} must set self.config and self.embedding")

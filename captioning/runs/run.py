@@ -1,4 +1,4 @@
-"""What a RUN folder says of its model and its data. docs/formats.md has the layout."""
+"""Reads and writes what a RUN folder says of its model and data. See docs/formats.md."""
 
 import contextlib
 import dataclasses
@@ -19,13 +19,13 @@ from gridlstm.captioning.data.vocabulary import Vocabulary
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import StrPath
 from gridlstm.captioning.runs import own_models
-from gridlstm.captioning.runs.own_models import OWN, ModelClass, ModelClasses
+from gridlstm.captioning.runs.own_models import OWN_MODEL_KIND, ModelClass, ModelClasses
 from gridlstm.captioning.runs.settings import flatten, override
 from gridlstm.models import MODEL_KINDS, CaptioningModel, ModelConfig, Recipe, build_model
 
 VERSION = 4
 MANIFEST, BEST, LAST = "run.json", "model.safetensors", "last.safetensors"
-VOCABULARY, TRAINED, CURVES = "vocabulary.json", "trained_images.json", "tensorboard"
+VOCABULARY, TRAINED_IMAGES, CURVES = "vocabulary.json", "trained_images.json", "tensorboard"
 # The defaults of these settings would change a run that is older than they are.
 _EARLIER_TEXT_RULES = {"keep_joiners": False, "fold_dotted_i": False}
 _Spec = TypeVar("_Spec", BackboneSpec, RegionSpec)
@@ -33,15 +33,15 @@ _Spec = TypeVar("_Spec", BackboneSpec, RegionSpec)
 
 @dataclasses.dataclass(frozen=True)
 class ValidationSplit:
-    """What a run's epochs are scored on."""
+    """Identifies what a run's epochs are scored on."""
 
     texts: str  # a digest of its captions, and of its regions if the model reads them
     pictures: str | None  # a digest of its images' digests, if the data has those
-    left_out: tuple[int, ...]  # the places in it of the images that `init` trained on
+    left_out: tuple[int, ...]  # the indices in it of the images that `init` trained on
 
 
 class _Manifest(msgspec.Struct, kw_only=True):
-    """run.json. A field that a later version added has a default."""
+    """Lists the keys of run.json. One that a later version added has a default."""
 
     preset: str
     model_kind: str = "bigrid"
@@ -58,15 +58,15 @@ class _Manifest(msgspec.Struct, kw_only=True):
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """All that a RUN folder holds but its weights. `Run.open` reads one.
+    """Describes a RUN folder: all that it holds but its weights. `Run.open` reads one.
 
     Attributes:
-        folder: where it is.
+        folder: the run's folder.
         preset: the name that it was started from, or that of your own model's class.
         recipe: every setting, by section.
         vocabulary: its words.
         backbone: how its features are made; None if they are your own.
-        feature_shape: (R,S,C) of those, or (N,C).
+        feature_shape: the shape of one image's features, (R,S,C) or (N,C).
         data_folder: where it was trained from; only the default of `evaluate`. None once shared.
         backend: what it last trained on; only the default of `--resume`.
         region_spec: where its regions came from, if its model reads any.
@@ -75,7 +75,7 @@ class Run:
         is_new: no trainer has stored it yet.
         has_own_model: its model is of a class of your own.
         model_class: that class, if it was given. Without it, `recipe.model` is empty.
-        training_pictures: a digest of those, in their order; None before format version 4.
+        training_pictures: a digest of its training images, in order; None before format version 4.
 
     Example:
         >>> run = Run.open("tests/fixtures/run-v1")
@@ -107,8 +107,10 @@ class Run:
         """
         folder = Path(folder)
         manifest = files.read_manifest(folder, "run", _Manifest, VERSION, "train")
-        classes = {given.__name__: given for given in own_models.listed(model_class)}
-        own_class = classes.get(manifest.preset) if manifest.model_kind == OWN else None
+        classes = {
+            candidate.__name__: candidate for candidate in own_models.checked_classes(model_class)
+        }
+        own_class = classes.get(manifest.preset) if manifest.model_kind == OWN_MODEL_KIND else None
         recipe = _read_recipe(manifest, folder, own_class)
         with files.reporting_damage(path := folder / VOCABULARY):
             vocabulary = Vocabulary(files.parse_stored(path.read_bytes(), list[str]), recipe.text)
@@ -124,18 +126,18 @@ class Run:
             manifest.regions and manifest.regions.opened_in(folder),
             None if manifest.init is None else Path(manifest.init),
             manifest.validation,
-            has_own_model=manifest.model_kind == OWN,
+            has_own_model=manifest.model_kind == OWN_MODEL_KIND,
             model_class=own_class,
             training_pictures=manifest.training_pictures,
         )
 
     @property
     def model_kind(self) -> str:
-        return OWN if self.has_own_model else self.recipe.model.kind
+        return OWN_MODEL_KIND if self.has_own_model else self.recipe.model.kind
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """How its backbone sees a photograph."""
+        """Returns the way in which the run's backbone resizes and normalizes a photograph."""
         if self.backbone is None:
             raise UserError(f"{self.folder} was trained on your own features, without photographs")
         return self.backbone.preprocessing
@@ -144,8 +146,8 @@ class Run:
         """Writes all but the weights."""
         self.check_class()
         with self.reporting_write_errors():
-            backbone = _with_copy(self.backbone, self.folder)
-            regions = _with_copy(self.region_spec, self.folder)
+            backbone = _bundle_if_local(self.backbone, self.folder)
+            regions = _bundle_if_local(self.region_spec, self.folder)
         manifest = _Manifest(
             preset=self.preset,
             model_kind=self.model_kind,
@@ -184,7 +186,7 @@ class Run:
             )
 
     def new_model(self, backend: str) -> CaptioningModel:
-        """One of this run's recipe and sizes, with random weights."""
+        """Builds a model of this run's recipe and sizes, with random weights."""
         self.check_class()
         arguments = self.recipe.model, self.feature_shape[-1], len(self.vocabulary), backend
         if self.model_class:
@@ -213,8 +215,8 @@ class Run:
             ) from error
 
 
-def _with_copy(spec: _Spec | None, folder: Path) -> _Spec | None:
-    """A run takes a copy of the networks that its DATA has a copy of."""
+def _bundle_if_local(spec: _Spec | None, folder: Path) -> _Spec | None:
+    """Bundles a network into the run's folder, if its DATA has it bundled."""
     return spec.copied_into(folder) if spec and spec.origin else spec
 
 
@@ -228,7 +230,7 @@ def _read_recipe(manifest: _Manifest, folder: Path, own_class: ModelClass | None
         except UserError as error:
             raise UserError(f"{folder} does not fit this {manifest.preset}: {error}") from error
     try:
-        if kind == OWN:
+        if kind == OWN_MODEL_KIND:
             return override(Recipe(ModelConfig()), flatten(sections | {"model": {}}))
         if kind not in MODEL_KINDS:
             raise UserError(f"there is no kind of model {kind!r}")

@@ -23,9 +23,9 @@ else:
 
 Overrides = Mapping[str, Any]  # from `field` or `section.field` to its value
 
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEAN_WORDS |= {"false": False, "no": False, "off": False, "0": False}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 def find_preset(name: str) -> Recipe:
@@ -35,7 +35,7 @@ def find_preset(name: str) -> Recipe:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A TOML or JSON file of fields, bare or in their sections."""
+    """Reads a TOML or JSON file of fields, bare or in their sections."""
     text = plain_text(read_text(path))
     try:
         sections = tomllib.loads(text)
@@ -51,6 +51,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Parses the KEY=VALUE arguments of `--set`."""
     values = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
@@ -61,12 +62,12 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def flatten(sections: Mapping[str, Any]) -> dict[str, Any]:
-    """{"model": {"dropout": 0}} as {"model.dropout": 0}."""
+    """Flattens {"model": {"dropout": 0}} to {"model.dropout": 0}."""
 
     flat: dict[str, Any] = {}
     for name, value in sections.items():
-        inner = isinstance(value, Mapping)
-        flat |= {f"{name}.{key}": value[key] for key in value} if inner else {name: value}
+        is_section = isinstance(value, Mapping)
+        flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
     return flat
 
 
@@ -76,37 +77,42 @@ def _convert(key: str, value: Any, kind: type) -> Any:
             return msgspec.convert(value, kind, strict=kind is not int)  # 5.0 is a whole number
         # People type ".5" and "yes", which msgspec refuses. Every choice is in lower case.
         word = unicodedata.normalize("NFKC", value).strip().lower()
-        return _TRUTH[word] if kind is bool else kind(word)
+        return _BOOLEAN_WORDS[word] if kind is bool else kind(word)
     except (KeyError, ValueError, msgspec.ValidationError) as error:
-        raise UserError(f"{key} must be {_KINDS[kind]}; got {value!r}") from error
+        raise UserError(f"{key} must be {_TYPE_NAMES[kind]}; got {value!r}") from error
 
 
-def _advice(field: str, known: list[str]) -> str:
+def _suggest_setting(field: str, known: list[str]) -> str:
+    """Suggests what an unknown setting may have meant."""
     owners = [name for name, recipe in PRESETS.items() if field in vars(recipe.model)]
     if owners and field not in known:
         return f"{field} is a setting of {', '.join(owners)}"
-    near = difflib.get_close_matches(field, known, 1)
-    return f"Did you mean {near[0]}?" if near else f"There are: {', '.join(known)}"
+    similar = difflib.get_close_matches(field, known, 1)
+    return f"Did you mean {similar[0]}?" if similar else f"There are: {', '.join(known)}"
 
 
 def override(recipe: Recipe, *layers: Overrides) -> Recipe:
-    """Later layers win."""
+    """Applies settings to a recipe. Later layers win."""
     sections = dataclasses.asdict(recipe)
-    homes = {field: section for section, fields in sections.items() for field in fields}
+    section_of = {field: section for section, fields in sections.items() for field in fields}
     # A user's own settings may be of any type, and in any case. Their annotations convert them.
-    free = None if type(recipe.model) in MODEL_KINDS.values() else "model"
+    custom_section = None if type(recipe.model) in MODEL_KINDS.values() else "model"
     for values in layers:
         for key, value in values.items():
             section, _, field = key.rpartition(".")
-            if field not in homes or section not in ("", homes[field]):
-                raise UserError(f"there is no setting {key!r}. {_advice(field, list(homes))}")
-            fields = sections[homes[field]]
+            if field not in section_of or section not in ("", section_of[field]):
+                raise UserError(
+                    f"there is no setting {key!r}. {_suggest_setting(field, list(section_of))}"
+                )
+            fields = sections[section_of[field]]
             kind = type(fields[field])
-            fields[field] = value if homes[field] == free else _convert(key, value, kind)
+            fields[field] = (
+                value if section_of[field] == custom_section else _convert(key, value, kind)
+            )
     try:
         return Recipe(
             **{
-                name: msgspec.convert(sections[name], type(old), strict=name != free)
+                name: msgspec.convert(sections[name], type(old), strict=name != custom_section)
                 for name, old in vars(recipe).items()
             }
         )

@@ -1,4 +1,4 @@
-"""The files of tensors in a RUN folder, and the networks that are built from them."""
+"""Reads and writes the tensors in a RUN folder, and builds networks from them."""
 
 import collections
 import contextlib
@@ -19,8 +19,8 @@ from gridlstm.captioning.pretrained.state_dicts import checked_tensors
 from gridlstm.captioning.runs.run import BEST, LAST, MANIFEST, VOCABULARY, Run
 from gridlstm.models import CaptioningModel
 
-OWN_BACKBONE = "backbone.safetensors"  # the weights that DATA had from a user's file
-TUNED = "backbone."  # the prefix of a fine-tuned backbone's weights, in BEST and LAST
+BACKBONE_WEIGHTS = "backbone.safetensors"  # the weights that DATA had from a user's file
+FINETUNED_PREFIX = "backbone."  # the prefix of a fine-tuned backbone's weights, in BEST and LAST
 
 
 def add_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -32,10 +32,12 @@ def select_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
 
 
 def load_model(run: Run, backend: str) -> CaptioningModel:
-    """The weights of the best epoch."""
+    """Builds the run's model with the weights of its best epoch."""
     tensors, model = read_tensors(run, BEST)[0], run.new_model(backend)
     try:
-        model.load_state_dict({k: v for k, v in tensors.items() if not k.startswith(TUNED)})
+        model.load_state_dict(
+            {k: v for k, v in tensors.items() if not k.startswith(FINETUNED_PREFIX)}
+        )
     except RuntimeError as error:
         raise UserError(
             f"{run.folder / BEST} is damaged, or does not go with {MANIFEST} and "
@@ -45,28 +47,29 @@ def load_model(run: Run, backend: str) -> CaptioningModel:
 
 
 def is_finetuned(run: Run) -> bool:
-    """Whether the best epoch has a backbone of its own, so that DATA's features are stale."""
-    with _opened(run, BEST) as file:
-        return any(key.startswith(TUNED) for key in file.keys())  # noqa: SIM118
+    """Tells whether the best epoch has a backbone of its own, so that DATA's features are stale."""
+    with _open_tensors(run, BEST) as file:
+        return any(key.startswith(FINETUNED_PREFIX) for key in file.keys())  # noqa: SIM118
 
 
-def tuned_weights(run: Run) -> dict[str, Tensor]:
-    """Those of the best epoch's backbone if it was fine-tuned; else none."""
-    return select_prefix(TUNED, read_tensors(run, BEST)[0]) if is_finetuned(run) else {}
+def finetuned_weights(run: Run) -> dict[str, Tensor]:
+    """Reads the weights of the best epoch's backbone if it was fine-tuned, and else returns {}."""
+    return select_prefix(FINETUNED_PREFIX, read_tensors(run, BEST)[0]) if is_finetuned(run) else {}
 
 
 def load_backbone(run: Run, device: torch.device) -> Backbone:
-    """The one that the best epoch was trained with."""
+    """Loads the backbone that the best epoch was trained with."""
     assert run.backbone is not None
-    state = tuned_weights(run)
+    state = finetuned_weights(run)
     if not state and run.backbone.weights_sha256:
-        state = read_tensors(run, OWN_BACKBONE)[0]
+        state = read_tensors(run, BACKBONE_WEIGHTS)[0]
     return Backbone(run.backbone, device, state=state or None)
 
 
 def write_tensors(
     run: Run, name: str, tensors: dict[str, Tensor], history: object, progress: object = None
 ) -> None:
+    """Writes tensors into the run's folder, with their history, progress and checksum."""
     dense = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
     # safetensors refuses tensors that share their memory, as tied weights do.
     uses = collections.Counter(tensor.untyped_storage().data_ptr() for tensor in dense.values())
@@ -81,26 +84,27 @@ def write_tensors(
 
 
 def read_tensors(run: Run, name: str) -> tuple[dict[str, Tensor], Any]:
-    """The tensors of a file, and the history of the training that led to them."""
-    with _opened(run, name) as file:
+    """Reads the tensors of a file, and the history of the training that led to them."""
+    with _open_tensors(run, name) as file:
         # Copies, since Windows cannot replace a file while a tensor maps it.
         tensors = {key: tensor.clone() for key, tensor in checked_tensors(file).items()}
         return tensors, files.parse_stored((file.metadata() or {})["history"], list)
 
 
 def read_history(run: Run, name: str) -> list[Any]:
-    with _opened(run, name) as file:
+    with _open_tensors(run, name) as file:
         return files.parse_stored((file.metadata() or {})["history"], list)
 
 
 def read_progress(run: Run, name: str) -> dict[str, Any]:
-    """What a checkpoint holds of the trainer beyond its tensors and history."""
-    with _opened(run, name) as file:
+    """Reads what a checkpoint holds of the trainer beyond its tensors and history."""
+    with _open_tensors(run, name) as file:
         return files.parse_stored((file.metadata() or {}).get("progress", "{}"), dict)
 
 
 @contextlib.contextmanager
-def _opened(run: Run, name: str) -> Iterator[Any]:
+def _open_tensors(run: Run, name: str) -> Iterator[Any]:
+    """Opens one of the run's safetensors files. An error about damage says how to recover."""
     path = run.folder / name
     if name == BEST and not path.exists():
         raise UserError(f"{run.folder} has no {BEST}, which training writes after each epoch")
@@ -111,12 +115,12 @@ def _opened(run: Run, name: str) -> Iterator[Any]:
         ):
             yield file
     except UserError as error:
-        if isinstance(error.__cause__, OSError) or not (advice := _repair(run, name)):
+        if isinstance(error.__cause__, OSError) or not (advice := _recovery_advice(run, name)):
             raise
         raise UserError(f"{error}. {advice}") from error.__cause__
 
 
-def _repair(run: Run, damaged: str) -> str | None:
+def _recovery_advice(run: Run, damaged: str) -> str | None:
     if damaged == BEST and (run.folder / LAST).exists():
         return "`gridlstm train --resume` restores it from the last checkpoint"
     if damaged == LAST and (run.folder / BEST).exists():

@@ -1,1 +1,1 @@
-"""The trainer, in trainer.py, and its parts."""
+"""Trains captioners. trainer.py has the loop, and the other modules its parts."""

@@ -1,4 +1,4 @@
-"""The best and the last checkpoint of a run."""
+"""Writes and reads the best and the last checkpoint of a run."""
 
 import dataclasses
 from typing import Any
@@ -21,6 +21,8 @@ from gridlstm.captioning.training.tracker import Tracker
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """Holds the contents of a run's last checkpoint."""
+
     tensors: dict[str, Tensor]
     history: list[Epoch]
     position: Position
@@ -36,7 +38,7 @@ class Checkpoint:
 
 
 def read_last(run: Run) -> Checkpoint | None:
-    """None if the run has yet to reach a checkpoint."""
+    """Reads the last checkpoint; None if the run has yet to write one."""
     path = run.folder / LAST
     if run.is_new:
         return None
@@ -61,7 +63,8 @@ def read_last(run: Run) -> Checkpoint | None:
         )
 
 
-def is_best_whole(run: Run) -> bool:
+def is_best_intact(run: Run) -> bool:
+    """Tells whether the file of the best weights exists and is undamaged."""
     if not (run.folder / BEST).exists():
         return False
     try:
@@ -74,18 +77,19 @@ def is_best_whole(run: Run) -> bool:
 
 
 def check_finite(run: Run, learner: Learner, epoch: int) -> None:
+    """Raises DivergenceError if any tensor that a checkpoint would hold is not finite."""
     finite = [tensor.isfinite().all() for tensor in learner.state().values()]
     if not torch.stack([flag.cpu() for flag in finite]).all():
         raise DivergenceError(run, epoch)
 
 
-def save(run: Run, learner: Learner, tracker: Tracker, fingerprint: int, best: bool) -> None:
+def save(run: Run, learner: Learner, tracker: Tracker, captions_checksum: int, best: bool) -> None:
     """Writes the last checkpoint, and if `best` that one too."""
     epochs = [dataclasses.asdict(epoch) for epoch in with_start(tracker.history, tracker.start)]
     progress = {
         "position": dataclasses.asdict(tracker.position),
         "scaler": learner.scaler.state_dict(),
-        "captions": fingerprint,
+        "captions": captions_checksum,
     }
 
     def write() -> None:

@@ -1,4 +1,4 @@
-"""CIDEr on word ids, fast enough to reward every sampled caption. It also scores each epoch.
+"""Computes CIDEr on word ids, fast enough to reward every sampled caption and score each epoch.
 
 It is the CIDEr-D of "CIDEr: Consensus-based Image Description Evaluation", as pycocoevalcap
 computes it, but with document frequencies that are counted once.
@@ -20,7 +20,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # an n-gram's key is a polynomial i
 
 
 def _ngrams(words: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each order, the key and the sentence of every n-gram in sentences laid end to end."""
+    """Yields, for each order, the key and the sentence of each n-gram in sentences end to end."""
     keys = words = words.astype(np.uint64)
     sentences = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     for n in range(_ORDERS):
@@ -31,7 +31,7 @@ def _ngrams(words: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[np.ndarray
 
 
 def _count_images(keys: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct keys, and in how many `images` each occurs."""
+    """Returns the distinct keys, and in how many `images` each occurs."""
     # The image counts as one more word. An unstable sort is several times faster than a stable one.
     pairs = keys * _MULTIPLIER + images.astype(np.uint64)
     order = pairs.argsort()
@@ -41,8 +41,10 @@ def _count_images(keys: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.
 
 
 class Cider:
+    """Scores captions with the document frequencies of a fixed set of references."""
+
     def __init__(self, words: np.ndarray, lengths: np.ndarray, images: np.ndarray) -> None:
-        """`words` holds the references end to end. Each has a length, and an image."""
+        """Counts n-grams. `words` holds the references end to end, each with a length and image."""
         total, self._tables = len(np.unique(images)), []
         self._log_images = math.log(total)
         for keys, sentences in _ngrams(words, lengths):
@@ -55,29 +57,30 @@ class Cider:
             self._tables.append((keys, np.log(total / np.append(counts, 1))))
 
     def _weights(self, order: int, keys: np.ndarray) -> np.ndarray:
+        """Looks up the inverse document frequency of each n-gram."""
         known, weights = self._tables[order]
-        places = known.searchsorted(keys)
-        return np.where(known[places] == keys, weights[places], self._log_images)
+        indices = known.searchsorted(keys)
+        return np.where(known[indices] == keys, weights[indices], self._log_images)
 
     def __call__(self, candidates: Sentences, references: Sentences) -> np.ndarray:
-        """The score of each candidate for one image."""
+        """Returns the score of each candidate for one image."""
         sentences, split = [*candidates, *references], len(candidates)
         lengths = np.array([len(sentence) for sentence in sentences])
         words = np.fromiter(itertools.chain(*sentences), np.int64)
         similarity = np.zeros((split, len(references)))
         for order, (keys, rows) in enumerate(_ngrams(words, lengths)):
             distinct, columns = np.unique(keys, return_inverse=True)
-            cells, times = np.unique(columns * len(sentences) + rows, return_counts=True)
+            cells, counts = np.unique(columns * len(sentences) + rows, return_counts=True)
             columns, rows = np.divmod(cells, len(sentences))
-            values = times * self._weights(order, distinct)[columns]
+            values = counts * self._weights(order, distinct)[columns]
             norms = np.sqrt(np.bincount(rows, np.square(values), len(sentences)))
             norms[norms == 0] = 1
             # Only a candidate's n-grams can match. With a column for every other, the cost would
             # be quadratic in the references.
-            said = np.zeros(len(distinct), bool)
-            said[columns[rows < split]] = True
-            kept, vectors = said[columns], np.zeros((len(sentences), said.sum()))
-            vectors[rows[kept], said.cumsum()[columns[kept]] - 1] = values[kept]
+            in_candidates = np.zeros(len(distinct), bool)
+            in_candidates[columns[rows < split]] = True
+            kept, vectors = in_candidates[columns], np.zeros((len(sentences), in_candidates.sum()))
+            vectors[rows[kept], in_candidates.cumsum()[columns[kept]] - 1] = values[kept]
             clipped = np.minimum(vectors[:split, None], vectors[split:])
             similarity += (clipped * vectors[split:]).sum(2) / (norms[:split, None] * norms[split:])
         bigrams = (lengths - 1).clip(0)  # what pycocoevalcap takes as the length
@@ -86,7 +89,7 @@ class Cider:
 
 
 def plain_cider(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """The mean CIDEr of a caption for each image, with our own tokenizer and so without Java."""
+    """Computes the mean CIDEr of a caption for each image, with our tokenizer and without Java."""
     word_ids: dict[str, int] = collections.defaultdict(itertools.count().__next__)
 
     def encode(caption: str) -> list[int]:
@@ -100,4 +103,6 @@ def plain_cider(candidates: Sequence[str], references: Sequence[Sequence[str]]) 
         np.repeat(np.arange(len(by_image)), list(map(len, by_image))),
     )
     pairs = zip(map(encode, candidates), by_image, strict=True)
-    return float(np.mean([cider([candidate], truths) for candidate, truths in pairs]))
+    return float(
+        np.mean([cider([candidate], image_references) for candidate, image_references in pairs])
+    )

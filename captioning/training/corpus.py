@@ -1,4 +1,4 @@
-"""The training captions as word ids."""
+"""Holds the training captions as word ids."""
 
 import array
 import functools
@@ -13,7 +13,7 @@ from gridlstm.models.tokens import END
 
 
 class Corpus:
-    """Tokenized once, and laid end to end: lists of Python integers would take much more memory."""
+    """Stores the word ids end to end, since lists of Python integers take much more memory."""
 
     def __init__(self, images: Iterable[Iterable[str]], vocabulary: Vocabulary) -> None:
         words, word_starts, caption_starts = array.array("i"), [0], [0]
@@ -28,13 +28,13 @@ class Corpus:
         self._word_starts, self._caption_starts = np.array(word_starts), np.array(caption_starts)
 
     def captions(self, image: int) -> list[list[int]]:
-        """Each without its END."""
+        """Returns an image's captions, each without its END."""
         first, last = self._caption_starts[image : image + 2]
         starts = self._word_starts[first : last + 1]
         return [self._words[start : end - 1].tolist() for start, end in itertools.pairwise(starts)]
 
     def cider(self) -> Cider:
-        """A scorer with these captions' document frequencies, in which END is a word."""
+        """Builds a scorer with these captions' document frequencies, in which END is a word."""
         counts = np.diff(self._caption_starts)
         images = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         return Cider(self._words, np.diff(self._word_starts), images)

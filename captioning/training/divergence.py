@@ -10,10 +10,12 @@ from gridlstm.captioning.training.run_folder import is_untrained
 
 # A loss has exploded once the median of so many steps is this many times that of a blind guess.
 # The median, since training recovers from a single spike.
-_STEPS, _TIMES_A_GUESS = 20, 5
+_WINDOW_STEPS, _EXPLOSION_FACTOR = 20, 5
 
 
 class DivergenceError(UserError):
+    """Reports that training diverged, and advises how to go on."""
+
     def __init__(self, run: Run, epoch: int, cause: str = "its numbers are not finite") -> None:
         config = run.recipe.training
         rate = "self_critical_learning_rate" if config.is_self_critical(epoch) else "learning_rate"
@@ -34,8 +36,8 @@ class LossWatch:
     """Raises DivergenceError for a loss that is not finite, or that has exploded."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._guess = run, math.log(len(run.vocabulary))
-        self._recent = collections.deque[float](maxlen=_STEPS)
+        self._run, self._uniform_loss = run, math.log(len(run.vocabulary))
+        self._recent = collections.deque[float](maxlen=_WINDOW_STEPS)
 
     def check(self, losses: list[float], epoch: int) -> None:
         if not all(map(math.isfinite, losses)):
@@ -43,6 +45,9 @@ class LossWatch:
         if not losses or self._run.recipe.training.is_self_critical(epoch):  # no cross-entropy
             return
         self._recent.extend(losses)
-        if (typical := statistics.median(self._recent)) > _TIMES_A_GUESS * self._guess:
-            cause = f"the loss has risen to {typical:.3g}, and a blind guess has {self._guess:.3g}"
+        if (median := statistics.median(self._recent)) > _EXPLOSION_FACTOR * self._uniform_loss:
+            cause = (
+                f"the loss has risen to {median:.3g}, and a blind guess has "
+                f"{self._uniform_loss:.3g}"
+            )
             raise DivergenceError(self._run, epoch, cause)

@@ -15,7 +15,7 @@ from gridlstm.captioning.runs.run import Run
 def open_backbone(
     run: Run, data: Data, device: torch.device, tuned: dict[str, Tensor]
 ) -> tuple[Backbone, list[nn.Parameter]]:
-    """The backbone, with `tuned` weights if there are any, and the parameters that it uses."""
+    """Loads the backbone, with any `tuned` weights, and lists the parameters that it uses."""
     assert run.backbone is not None
     try:
         _check_images(data, run.recipe.training.reader_threads)

@@ -1,11 +1,11 @@
-"""What a run has done so far."""
+"""Records a run's epochs, and picks the best."""
 
 import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
 class Epoch:
-    """One finished epoch: its number, mean `loss`, validation `cider` or None, and `seconds`.
+    """Records one finished epoch: its number, mean `loss`, validation `cider` and `seconds`.
 
     Epoch 0 stands for the weights that a run took from `init`. It has no loss, and
     `Training.history` does not list it.
@@ -28,7 +28,7 @@ class Epoch:
 
 @dataclasses.dataclass
 class Position:
-    """The part of the next epoch that is done, with sums over its steps."""
+    """Records how much of the current epoch is done, with sums over its steps."""
 
     steps: int = 0
     loss: float = 0.0

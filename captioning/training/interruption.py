@@ -9,30 +9,32 @@ from typing import NoReturn
 
 
 class _Abandoned(BaseException):
-    """Not an Exception, so that nothing on its way takes it for a failure."""
+    """Ends an `abandoning` block. It is no Exception, so that nothing takes it for a failure."""
 
 
 class Interruption:
+    """Catches SIGINT and SIGTERM, and remembers which came."""
+
     def __init__(self) -> None:
         self.received = 0  # a signal's number, or 0
         self._abandoning = False
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """In here a signal only sets `received`. A second Ctrl-C interrupts at once."""
+        """Defers signals, which then only set `received`. A second Ctrl-C interrupts at once."""
         # Python runs handlers in the main thread only, and lets no other set them.
-        main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-        before = {number: signal.signal(number, self._handle) for number in numbers}
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        old_handlers = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in old_handlers.items():
                 signal.signal(number, handler)
 
     @contextlib.contextmanager
     def abandoning(self) -> Iterator[None]:
-        """A deferred signal ends this block early. It is for long work that changes nothing."""
+        """Lets a deferred signal end the block early. It is for long work that changes nothing."""
         try:
             self._abandoning = True
             yield

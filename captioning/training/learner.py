@@ -1,4 +1,4 @@
-"""The networks with their optimizer: what a step changes, and a checkpoint holds."""
+"""Takes training steps with a run's networks and their optimizer."""
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from gridlstm.captioning.backbone.network import PIXELS
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.progress import logger
 from gridlstm.captioning.runs.run import Run
-from gridlstm.captioning.runs.weights import TUNED, add_prefix, select_prefix
+from gridlstm.captioning.runs.weights import FINETUNED_PREFIX, add_prefix, select_prefix
 from gridlstm.captioning.training import graphs, optimization
 from gridlstm.captioning.training.batches import Batch, Batches
 from gridlstm.captioning.training.finetuning import open_backbone
@@ -20,6 +20,8 @@ from gridlstm.models import CaptioningModel
 
 
 class Learner:
+    """Holds the networks and their optimizer: all that a step changes, and a checkpoint stores."""
+
     def __init__(
         self,
         run: Run,
@@ -28,7 +30,7 @@ class Learner:
         model: CaptioningModel,
         tuned: dict[str, Tensor],
     ) -> None:
-        """`tuned` holds the weights of a backbone that was fine-tuned before, or nothing."""
+        """Builds the optimizer. `tuned` holds any weights of a backbone that was fine-tuned."""
         self.model, self._device = model, model.embedding.weight.device
         self._config = config = run.recipe.training
         self._steps_per_epoch = batches.steps_per_epoch
@@ -50,7 +52,7 @@ class Learner:
 
     @property
     def tuned_backbone(self) -> Backbone | None:
-        """The backbone, once the stored features are no longer the ones that it gives."""
+        """Returns the backbone, once the stored features are no longer the ones that it gives."""
         return self._backbone if self._is_tuned else None
 
     @property
@@ -58,11 +60,13 @@ class Learner:
         return bool(self._tunable)
 
     def begin_epoch(self, epoch: int, finetunes: bool = False) -> None:
-        changes = any(parameter.requires_grad != finetunes for parameter in self._tunable)
+        trainable_set_changes = any(
+            parameter.requires_grad != finetunes for parameter in self._tunable
+        )
         self._is_tuned |= finetunes
         for parameter in self._tunable:
             parameter.requires_grad_(finetunes)
-        if self._replica is self._objective or changes:
+        if self._replica is self._objective or trainable_set_changes:
             self._replica = distributed.replicate(self._objective)
         if self._graphed and (
             self._is_tuned or not graphs.use_cuda_graphs(self._config, self._device, epoch)
@@ -73,16 +77,16 @@ class Learner:
             self._graphed = None
 
     def accumulate(self, batch: Batch, epoch: int, step: int) -> tuple[Tensor, float]:
-        """Leaves the whole batch's gradients. Returns this process's share of loss and reward."""
+        """Computes the batch's gradients. Returns this process's share of the loss and reward."""
         self._seed(epoch, step)
         with matmul_precision(self._config.precision):
-            found = (
+            loss_and_reward = (
                 self._accumulate_graphed(self._graphed, batch)
                 if self._graphed
                 else self._accumulate_eager(batch, epoch)
             )
         self.scaler.unscale_(self.optimizer)
-        return found
+        return loss_and_reward
 
     def _accumulate_graphed(
         self, graphed: graphs.GraphedLoss, batch: Batch
@@ -126,7 +130,7 @@ class Learner:
         return rates[0]
 
     def _seed(self, epoch: int, step: int) -> None:
-        """Dropout and sampling follow from the step, so a checkpoint needs no generator's state."""
+        """Seeds dropout and sampling from the step, so that no generator's state is stored."""
         entropy = [self._config.seed, epoch, step, distributed.rank()]
         seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
         # Not torch.manual_seed, which would walk the stack and visit every kind of device.
@@ -138,26 +142,26 @@ class Learner:
             torch.manual_seed(seed)
 
     def weights(self) -> dict[str, Tensor]:
-        """What captioning needs."""
+        """Returns the tensors that captioning needs."""
         return self.model.state_dict() | self._backbone_weights()
 
     def state(self) -> dict[str, Tensor]:
-        """What resuming needs."""
+        """Returns the tensors that resuming needs."""
         state = add_prefix("model.", self.model.state_dict()) | self._backbone_weights()
-        for prefix, module in self._optimized().items():
+        for prefix, module in self._modules_by_prefix().items():
             state |= add_prefix(prefix, optimization.optimizer_tensors(module, self.optimizer))
         return state
 
     def load_optimizer(self, state: dict[str, Tensor]) -> None:
-        for prefix, module in self._optimized().items():
+        for prefix, module in self._modules_by_prefix().items():
             optimization.load_optimizer_tensors(
                 module, self.optimizer, select_prefix(prefix, state)
             )
 
     def _backbone_weights(self) -> dict[str, Tensor]:
         backbone = self.tuned_backbone
-        return add_prefix(TUNED, backbone.module.state_dict()) if backbone else {}
+        return add_prefix(FINETUNED_PREFIX, backbone.module.state_dict()) if backbone else {}
 
-    def _optimized(self) -> dict[str, nn.Module]:
+    def _modules_by_prefix(self) -> dict[str, nn.Module]:
         tuned = {"backbone_optimizer.": self._backbone.module} if self._backbone else {}
         return {"optimizer.": self.model, **tuned}

@@ -1,4 +1,4 @@
-"""The losses: cross-entropy, with or without scheduled sampling, and the self-critical one."""
+"""Computes the losses: cross-entropy, with any scheduled sampling, and the self-critical one."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from gridlstm.models.tokens import END, moved
 
 
 class Objective(nn.Module):
-    """All that one pass computes, as one module, which is what DistributedDataParallel needs."""
+    """Computes a whole pass in one module, as DistributedDataParallel needs."""
 
     def __init__(
         self, model: CaptioningModel, backbone: nn.Module | None, recipe: Recipe, corpus: Corpus
@@ -32,7 +32,7 @@ class Objective(nn.Module):
         return self._corpus.cider()
 
     def forward(self, batch: MicroBatch, epoch: int, pixels: bool) -> tuple[Tensor, float]:
-        """This micro-batch's share of the batch's loss, and of its reward."""
+        """Returns this micro-batch's share of the batch's loss, and of its reward."""
         features = batch.inputs
         if pixels and self.backbone is not None:
             features = self.backbone(batch.inputs.permute(0, 3, 1, 2))
@@ -54,7 +54,7 @@ class Objective(nn.Module):
         return loss * batch.per_word, 0.0
 
     def _self_critical(self, features: Tensor, batch: MicroBatch) -> tuple[Tensor, float]:
-        """REINFORCE with a baseline: "Self-critical Sequence Training for Image Captioning"."""
+        """Computes the REINFORCE loss of "Self-critical Sequence Training for Image Captioning"."""
         count = self._config.self_critical_samples
         decode = functools.partial(sample, self.model, features, self._decoding, batch.regions)
         samples = decode(count=count)
@@ -66,14 +66,14 @@ class Objective(nn.Module):
         torch.clear_autocast_cache()
 
         # One pass over whole captions costs less than backward through the sampler's steps.
-        captions = PackedCaptions.pack([[found.words for found in own] for own in samples])
+        captions = PackedCaptions.pack([[drawn.words for drawn in group] for group in samples])
         advantages = (rewards - baseline).flatten()[list(captions.order)]
         weights = torch.tensor(np.concatenate([advantages[:n] for n in captions.counts])).float()
         # A sample that was cut at max_words did not choose the END that `pack` gave it.
         if len(captions.counts) > self._decoding.max_words:
-            finished = [found.finished for own in samples for found in own]
+            finished = [drawn.finished for group in samples for drawn in group]
             longest = captions.order[: captions.counts[-1]]
-            weights[-len(longest) :] *= torch.tensor([finished[at] for at in longest])
+            weights[-len(longest) :] *= torch.tensor([finished[index] for index in longest])
         captions = captions.to(features.device)
         logits = self.model(features, captions, batch.regions).float()
         # The probabilities that the samples were drawn with, among the words that were allowed.
@@ -83,11 +83,11 @@ class Objective(nn.Module):
         loss = caption_loss(allowed, captions.targets, weights=weights)
         return loss * batch.per_image / count, float(rewards.sum()) * batch.per_image / count
 
-    def _rewards(self, found: list[list[Hypothesis]], batch: MicroBatch) -> np.ndarray:
-        """(B,K). END counts as a word, or captions would learn to stop on "with a"."""
+    def _rewards(self, samples: list[list[Hypothesis]], batch: MicroBatch) -> np.ndarray:
+        """Scores samples, as (B,K). END is a word, or captions would learn to stop on "with a"."""
         scores = []
-        for own, references in zip(found, batch.references, strict=True):
-            candidates = [[*h.words, END] if h.finished else h.words for h in own]
+        for group, references in zip(samples, batch.references, strict=True):
+            candidates = [[*h.words, END] if h.finished else h.words for h in group]
             scores.append(self._cider(candidates, [[*words, END] for words in references]))
         return np.stack(scores)
 
@@ -99,7 +99,7 @@ def scheduled_sample(logits: Tensor, captions: PackedCaptions, chance: float) ->
     """
     counts = captions.counts
     drawn = draw(logits, 1.0).split(list(counts))
-    before = (words[:count] for words, count in zip(drawn, counts[1:], strict=False))
-    own = torch.cat([captions.inputs[: counts[0]], *before])
-    replaced = torch.rand(len(own), device=own.device) < chance
-    return dataclasses.replace(captions, inputs=torch.where(replaced, own, captions.inputs))
+    previous_words = (words[:count] for words, count in zip(drawn, counts[1:], strict=False))
+    sampled = torch.cat([captions.inputs[: counts[0]], *previous_words])
+    replaced = torch.rand(len(sampled), device=sampled.device) < chance
+    return dataclasses.replace(captions, inputs=torch.where(replaced, sampled, captions.inputs))

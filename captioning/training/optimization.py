@@ -1,4 +1,4 @@
-"""The optimizer, its schedule, and its state as named tensors."""
+"""Builds the optimizer, schedules its learning rate, and stores its state as named tensors."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ def make_optimizer(
 
 
 def rate_factor(config: TrainingConfig, step: int, total_steps: int) -> float:
-    """What the warm-up and the schedule make of a learning rate of 1."""
+    """Computes the factor by which the warm-up and the schedule multiply a learning rate."""
     factor = min(1, (step + 1) / (config.warmup_steps + 1))
     if config.schedule == "cosine":
         return factor * (1 + math.cos(math.pi * step / total_steps)) / 2
@@ -35,7 +35,7 @@ def rate_factor(config: TrainingConfig, step: int, total_steps: int) -> float:
 
 
 def learning_rate(config: TrainingConfig, step: int, total_steps: int) -> float:
-    """That of the captioner, for the objective that it has at this step."""
+    """Computes the captioner's learning rate, for the objective that it has at this step."""
     self_critical = config.is_self_critical(step * config.epochs // total_steps + 1)
     rate = config.self_critical_learning_rate if self_critical else config.learning_rate
     return rate * rate_factor(config, step, total_steps)
@@ -49,7 +49,7 @@ def clip_gradients(parameters: Sequence[nn.Parameter], config: TrainingConfig) -
 
 
 def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """The state that it has for `model`, as `parameter.field`, whatever the parameters' order."""
+    """Returns the optimizer's state for `model`, under the names `parameter.field`."""
     return {
         f"{name}.{field}": value
         for name, parameter in model.named_parameters()
@@ -60,11 +60,11 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
 def load_optimizer_tensors(
     model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]
 ) -> None:
-    """The state of parameters outside `model` stays as it is."""
+    """Loads what `optimizer_tensors` gave. The state of other parameters stays as it is."""
     optimized = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    places = {parameter: at for at, parameter in enumerate(optimized)}
+    indices = {parameter: index for index, parameter in enumerate(optimized)}
     parameters, stored = dict(model.named_parameters()), optimizer.state_dict()
     for key, value in tensors.items():
         name, _, field = key.rpartition(".")
-        stored["state"].setdefault(places[parameters[name]], {})[field] = value
+        stored["state"].setdefault(indices[parameters[name]], {})[field] = value
     optimizer.load_state_dict(stored)

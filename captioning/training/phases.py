@@ -1,4 +1,4 @@
-"""What a plateau of validation CIDEr does: it starts fine-tuning, or it ends the run."""
+"""Decides what a plateau of validation CIDEr does: it starts fine-tuning, or it ends the run."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from gridlstm.models.config import TrainingConfig
 
 @dataclasses.dataclass(frozen=True)
 class Phases:
-    """Follows from the history alone, so a resumed run decides as an unbroken one does."""
+    """Derives the phases from the history alone, so a resumed run decides as an unbroken one."""
 
     config: TrainingConfig
     history: list[Epoch]  # the trainer's own, which grows
@@ -18,13 +18,13 @@ class Phases:
 
     @property
     def finetunes(self) -> bool:
-        """Whether the epoch in progress trains the backbone."""
+        """Tells whether the epoch in progress trains the backbone."""
         return 0 < self._finetuning_start() <= len(self.history) + 1
 
     @property
     def stops_early(self) -> bool:
-        """Never while a phase is still to come."""
-        return self._on_plateau() and max(self._starts()) <= len(self.history)
+        """Tells whether a plateau ends the run, which it never does while a phase is to come."""
+        return self._on_plateau() and max(self._phase_starts()) <= len(self.history)
 
     def advance(self) -> bool:
         """Brings fine-tuning forward to the epoch in progress if it is due, and tells if it did."""
@@ -36,18 +36,22 @@ class Phases:
     def _finetuning_start(self) -> int:
         if not (self.tunable and self.config.finetunes(self.config.epochs)):
             return 0
-        early = (epoch.epoch + 1 for epoch in self.history if epoch.starts_finetuning)
-        return min([self.config.finetune_from_epoch, *early])
+        early_starts = (epoch.epoch + 1 for epoch in self.history if epoch.starts_finetuning)
+        return min([self.config.finetune_from_epoch, *early_starts])
 
-    def _starts(self) -> list[int]:
-        """The first epoch of each phase that the run will have."""
+    def _phase_starts(self) -> list[int]:
+        """Lists the first epoch of each phase that the run will have."""
         starts = (1, self._finetuning_start(), self.config.self_critical_from_epoch)
         return [epoch for epoch in starts if 0 < epoch <= self.config.epochs]
 
     def _on_plateau(self) -> bool:
-        """Each phase gets the whole patience."""
+        """Tells whether CIDEr has not risen for `patience` epochs of the current phase."""
         if len(self.history) < self.least_epochs:
             return False
-        following = len(self.history) + 1
-        in_phase = following - max(epoch for epoch in self._starts() if epoch <= following)
-        return 0 < self.config.patience <= min(stale_epochs(self.history, self.start), in_phase)
+        next_epoch = len(self.history) + 1
+        epochs_in_phase = next_epoch - max(
+            epoch for epoch in self._phase_starts() if epoch <= next_epoch
+        )
+        return (
+            0 < self.config.patience <= min(stale_epochs(self.history, self.start), epochs_in_phase)
+        )

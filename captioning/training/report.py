@@ -1,4 +1,4 @@
-"""What `train` says before its first step."""
+"""Logs what `train` says before its first step."""
 
 import math
 
@@ -15,23 +15,25 @@ from gridlstm.models import PRESET_NOTES, CaptioningModel
 _MIN_UPDATES = 200  # before that, a new model still strings common words together
 
 
-def grid_size(shape: tuple[int, ...]) -> str:
+def _format_shape(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
 
 
 def announce(run: Run, data: Data, model: CaptioningModel, device: torch.device) -> None:
+    """Logs what is being trained, and warns of unusual features or too little validation."""
     size = sum(parameter.numel() for parameter in model.parameters())
-    together = f", in {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
+    processes = f", in {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
     logger.info(
         f"Training {run.preset} ({size:,} parameters, {len(run.vocabulary):,} words) on "
         f"{len(data.split('train')):,} images, in {run.recipe.training.precision} with the "
-        f"{run.backend} backend on {device}{together}"
+        f"{run.backend} backend on {device}{processes}"
     )
     paper = PRESET_NOTES[run.preset].features if run.preset in PRESET_NOTES else None
     if paper and run.backbone and (run.backbone.paper_name, run.feature_shape) != paper:
         logger.warning(
-            f"These features, {grid_size(run.feature_shape)} from {run.backbone}, are not the "
-            f"paper's: `prepare --backbone {paper.backbone}` gives those, {grid_size(paper.shape)}"
+            f"These features, {_format_shape(run.feature_shape)} from {run.backbone}, are not the "
+            f"paper's: `prepare --backbone {paper.backbone}` gives those, "
+            f"{_format_shape(paper.shape)}"
         )
     if run.validation and (count := len(run.validation.left_out)):
         logger.warning(f"Validation leaves out {count:,} images that {run.init} trained on")
@@ -40,6 +42,7 @@ def announce(run: Run, data: Data, model: CaptioningModel, device: torch.device)
 
 
 def warn_if_short(run: Run, steps_per_epoch: int) -> None:
+    """Warns if a new model gets too few updates to learn whole sentences."""
     config = run.recipe.training
     updates, needed = config.epochs * steps_per_epoch, max(config.min_updates, _MIN_UPDATES)
     if updates < needed and not run.init:

@@ -10,8 +10,8 @@ import msgspec
 from gridlstm.captioning import distributed
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import check_unused, reporting_damage
-from gridlstm.captioning.runs.run import BEST, CURVES, LAST, MANIFEST, TRAINED, Run
-from gridlstm.captioning.runs.weights import OWN_BACKBONE, read_history, read_progress
+from gridlstm.captioning.runs.run import BEST, CURVES, LAST, MANIFEST, TRAINED_IMAGES, Run
+from gridlstm.captioning.runs.weights import BACKBONE_WEIGHTS, read_history, read_progress
 from gridlstm.captioning.training.history import Epoch
 
 _LOCK = "train.lock"
@@ -54,32 +54,35 @@ def check_available(folder: Path) -> None:
 def clear_untrained(folder: Path) -> None:
     """Removes an untrained run's own files, in an order that leaves it untrained at any moment."""
     check_available(folder)
-    names = (BEST, LAST, MANIFEST, TRAINED, OWN_BACKBONE)
+    names = (BEST, LAST, MANIFEST, TRAINED_IMAGES, BACKBONE_WEIGHTS)
     for path in [*folder.glob(_EVENT_FILES), *(folder / name for name in names)]:
         path.unlink(missing_ok=True)
 
 
 class FolderLock:
-    """Make it before reading the folder: it also refuses one that has changed since."""
+    """Keeps a second trainer out of a run's folder.
+
+    Make it before reading the folder: it also refuses one that has changed since.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._seen = self._stamp()
+        self._seen_times = self._modification_times()
 
-    def _stamp(self) -> list[int]:
+    def _modification_times(self) -> list[int]:
         paths = [self._folder / name for name in (MANIFEST, LAST)]
         return [path.stat().st_mtime_ns for path in paths if path.exists()]
 
     @contextlib.contextmanager
     def acquired(self) -> Iterator[None]:
-        """By the first process, for all. The system releases it if that is killed."""
+        """Holds the lock in the first process, for all. The system frees it if that is killed."""
         distributed.all_gather(None)  # the others may still be checking that the folder is unused
         with contextlib.ExitStack() as stack:
             distributed.on_rank_zero(lambda: self._acquire(stack))
             try:
                 yield
             finally:
-                self._seen = self._stamp()
+                self._seen_times = self._modification_times()
 
     def _acquire(self, stack: contextlib.ExitStack) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -87,5 +90,5 @@ class FolderLock:
             stack.enter_context(filelock.FileLock(self._folder / _LOCK, timeout=0))
         except filelock.Timeout as error:
             raise UserError(f"another `gridlstm train` is using {self._folder}") from error
-        if self._stamp() != self._seen:
+        if self._modification_times() != self._seen_times:
             raise UserError(f"another `gridlstm train` has just changed {self._folder}")

@@ -22,7 +22,7 @@ from gridlstm.models import PRESETS, Recipe
 Model = str | ModelClass | None  # a preset, a user's own class, or the default
 
 # They decide when a run does something or with how much memory, and not what it has done.
-_FREE_ON_RESUME = (
+_CHANGEABLE_ON_RESUME = (
     "epochs",
     "patience",
     "finetune_from_epoch",
@@ -41,7 +41,7 @@ def _check_trainable(data: Data, preset: str, recipe: Recipe) -> None:
     if not all(data.images[row].captions for row in rows):
         raise UserError(f"{data.folder} has training images without captions")
     if recipe.model.needs_grid and len(data.feature_shape) == 2:
-        others = ", ".join(name for name, own in PRESETS.items() if not own.model.needs_grid)
+        others = ", ".join(name for name, other in PRESETS.items() if not other.model.needs_grid)
         raise UserError(
             f"{preset} needs a grid (R,S,C), and {data.folder} has region features (N,C). These "
             f"take them, as --model: {others}"
@@ -55,7 +55,7 @@ def _check_trainable(data: Data, preset: str, recipe: Recipe) -> None:
         )
 
 
-def _way_to_a_new_run(folder: Path) -> str:
+def _new_run_advice(folder: Path) -> str:
     if is_untrained(folder):
         return "Leave out --resume to start it again"
     if (folder / BEST).exists():
@@ -73,7 +73,7 @@ def _name_and_class(model: Model) -> tuple[str | None, ModelClass | None]:
 def new_run(
     folder: Path, data: Data, model: Model, *settings: Overrides, init: Path | None = None
 ) -> Run:
-    """A run that is not yet on disk.
+    """Makes a new run, which is not yet on disk.
 
     It will start from the weights of the run `init`, and takes the settings that go with those.
     """
@@ -84,17 +84,17 @@ def new_run(
         if source.folder.resolve() == folder.resolve():
             raise UserError(f"--init and --out are both {folder}. Choose another --out")
         preset = source.preset if preset is None else preset
-        recipe = recipes.after(source, preset, model_class)
+        recipe = recipes.recipe_from_run(source, preset, model_class)
         source.check_features(data)
     else:
         preset = recipes.DEFAULT_PRESET if preset is None else preset
-        recipe = recipes.defaults(preset, model_class)
-    recipe = recipes.for_data(recipe, data, settings)
+        recipe = recipes.default_recipe(preset, model_class)
+    recipe = recipes.adapt_to_data(recipe, data, settings)
     _check_trainable(data, preset, recipe)
     captions = (caption for row in data.split("train") for caption in data.images[row].captions)
     vocabulary = Vocabulary.build(captions, rules=recipe.text)
-    seen = trained_images(source, data) if source else None
-    validation = validation_split.describe(data, recipe.model.needs_regions, seen)
+    source_images = trained_images(source, data) if source else None
+    validation = validation_split.describe(data, recipe.model.needs_regions, source_images)
     check_available(folder)  # last, so that the trainer's lock follows at once
     return Run(
         folder,
@@ -117,7 +117,7 @@ def new_run(
 def resumed_run(
     folder: Path, data: Data, model: Model, *settings: Overrides, init: Path | None = None
 ) -> Run:
-    """A stored run, if the arguments agree with how it was started. None stands for its own."""
+    """Opens a stored run, if the arguments agree with how it was started. None keeps its own."""
     preset, model_class = _name_and_class(model)
     run = Run.open(folder, model_class)
     run.check_class()
@@ -130,10 +130,10 @@ def resumed_run(
     recipe = override(run.recipe, *settings)
     if recipe.training.precision == "auto":  # it was settled when the run began
         recipe = override(recipe, {"precision": run.recipe.training.precision})
-    advice = _way_to_a_new_run(folder)
+    advice = _new_run_advice(folder)
     before, after = (flatten(dataclasses.asdict(r)) for r in (run.recipe, recipe))
     for key in before:
-        if before[key] != after[key] and key.partition(".")[2] not in _FREE_ON_RESUME:
+        if before[key] != after[key] and key.partition(".")[2] not in _CHANGEABLE_ON_RESUME:
             raise UserError(
                 f"--resume cannot change {key} from {before[key]} to {after[key]}. {advice}"
             )

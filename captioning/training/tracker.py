@@ -23,6 +23,8 @@ _FLUSH_STEPS = 20  # reading a loss makes the host wait for the device
 
 
 class Tracker:
+    """Sums the steps' losses into epochs, and writes them as TensorBoard's curves."""
+
     def __init__(
         self,
         run: Run,
@@ -43,19 +45,19 @@ class Tracker:
 
     @property
     def epoch(self) -> int:
-        """The one in progress, from 1."""
+        """Returns the number of the epoch in progress, from 1."""
         return len(self.history) + 1
 
     @property
     def step(self) -> int:
-        """The number of updates in all epochs so far."""
+        """Returns the number of updates in all epochs so far."""
         return len(self.history) * self._steps_per_epoch + self.position.steps
 
     def start_clock(self) -> None:
         self._clock = time.perf_counter()
 
     def add_step(self, loss: Tensor, reward: float, rate: float, waited: float) -> None:
-        """`loss` and `reward` are this process's shares."""
+        """Records a step. `loss` and `reward` are this process's shares."""
         self._pending.append((loss, reward, rate, waited))
         self.position.steps += 1
         if len(self._pending) == _FLUSH_STEPS:
@@ -63,22 +65,24 @@ class Tracker:
 
     def flush(self) -> None:
         """Brings `position` up to date, and raises if the loss has diverged."""
-        done, epoch, points = self.position, self.epoch, list[_Point]()
+        position, epoch, points = self.position, self.epoch, list[_Point]()
         self_critical = self._run.recipe.training.is_self_critical(epoch)
         first = self.step - len(self._pending) + 1
         steps = self._gather_pending()
         self._watch.check([loss for loss, *_ in steps], epoch)
         for step, (loss, reward, rate, waited) in enumerate(steps, first):
-            done.loss += loss
-            done.reward += reward
-            done.waiting_seconds += waited
+            position.loss += loss
+            position.reward += reward
+            position.waiting_seconds += waited
             values = {"train/loss": loss, "train/learning_rate": rate, "time/waiting": waited}
             points.append((step, values | ({"train/reward": reward} if self_critical else {})))
         if points:
             self._write_curves(points)
-            name, total = ("reward", done.reward) if self_critical else ("loss", done.loss)
-            self.status = f"{name} {total / done.steps:.3f}, waited {done.waiting_seconds:.1f} s"
-        done.seconds += time.perf_counter() - self._clock
+            name, total = ("reward", position.reward) if self_critical else ("loss", position.loss)
+            self.status = (
+                f"{name} {total / position.steps:.3f}, waited {position.waiting_seconds:.1f} s"
+            )
+        position.seconds += time.perf_counter() - self._clock
         self.start_clock()
 
     def plot_start(self) -> None:
@@ -88,11 +92,14 @@ class Tracker:
 
     def end_epoch(self, cider: float | None) -> Epoch:
         self.flush()
-        done, number = self.position, self.epoch
+        position, number = self.position, self.epoch
         self_critical = self._run.recipe.training.is_self_critical(number)
-        loss, reward = done.loss / done.steps, done.reward / done.steps if self_critical else None
-        epoch = Epoch(number, loss, cider, done.seconds, done.waiting_seconds, reward)
-        values = {"epoch/loss": loss, _EPOCH_CIDER: cider, "time/epoch": done.seconds}
+        loss, reward = (
+            position.loss / position.steps,
+            position.reward / position.steps if self_critical else None,
+        )
+        epoch = Epoch(number, loss, cider, position.seconds, position.waiting_seconds, reward)
+        values = {"epoch/loss": loss, _EPOCH_CIDER: cider, "time/epoch": position.seconds}
         self._write_curves([(self.step, {tag: x for tag, x in values.items() if x is not None})])
         self.history.append(epoch)
         self.position, self.status = Position(), ""
@@ -105,7 +112,7 @@ class Tracker:
                 self._writer.close()
 
     def _gather_pending(self) -> list[tuple[float, float, float, float]]:
-        """The pending steps, with the shares of all processes summed, and their longest wait."""
+        """Takes the pending steps, with all processes' shares summed, and their longest wait."""
         if not self._pending:
             return []
         (losses, rewards, rates, waits), self._pending = zip(*self._pending, strict=True), []

@@ -33,7 +33,7 @@ from gridlstm.models.decoding import NotANumberError
 
 
 class Trainer:
-    """Picks up from the run's last checkpoint, if it has one.
+    """Trains a run, from its last checkpoint if it has one.
 
     Where torch.distributed has a process group, all of its processes train together.
     """
@@ -52,12 +52,12 @@ class Trainer:
         torch.manual_seed(self.config.seed)
         self.model = run.new_model(model_backend(run, device, backend)).to(device)
         self._is_new, self._is_prepared, self._has_detector = last is None, False, last is not None
-        tuned = weights.select_prefix(weights.TUNED, last.tensors) if last else {}
+        tuned = weights.select_prefix(weights.FINETUNED_PREFIX, last.tensors) if last else {}
         if run.init and not last:
             source = Run.open(run.init, run.model_class)
             self._has_detector, tuned = (
                 start_from(source, run, self.model),
-                weights.tuned_weights(source),
+                weights.finetuned_weights(source),
             )
         self.learner = Learner(run, data, self.batches, self.model, tuned)
         if last:
@@ -68,7 +68,7 @@ class Trainer:
 
     @property
     def best(self) -> Epoch:
-        """The epoch whose weights are kept. It is epoch 0 if those are the ones from `init`."""
+        """Returns the epoch whose weights are kept: epoch 0 if those are the ones from `init`."""
         return best_epoch(self.history, self._tracker.start)
 
     @property
@@ -77,10 +77,13 @@ class Trainer:
         return Phases(self.config, self.history, self.learner.is_tunable, least_epochs, start)
 
     def train(self) -> list[Epoch]:
-        """Ctrl-C saves and then raises KeyboardInterrupt; SIGTERM saves and raises SystemExit."""
+        """Trains to the run's end, and returns its epochs.
+
+        Ctrl-C saves and then raises KeyboardInterrupt; SIGTERM saves and raises SystemExit.
+        """
         has_saved_best = self.history or self._tracker.start
         if has_saved_best and not distributed.on_rank_zero(
-            lambda: checkpoints.is_best_whole(self.run)
+            lambda: checkpoints.is_best_intact(self.run)
         ):
             with self._lock.acquired():
                 self._restore_best()
@@ -101,7 +104,7 @@ class Trainer:
         self._prepare()
         number = self._tracker.epoch
         if self._phases.advance():
-            logger.info(f"Fine-tuning starts in epoch {number}: {self._plateau()}")
+            logger.info(f"Fine-tuning starts in epoch {number}: {self._describe_plateau()}")
         self.learner.begin_epoch(number, self._phases.finetunes)
         self._tracker.start_clock()
         self._saved_at = time.monotonic()
@@ -118,18 +121,18 @@ class Trainer:
         logger.info(f"Epoch {number}/{self.config.epochs}: {epoch}")
 
     def _why_finished(self) -> str | None:
-        config, done = self.config, len(self.history)
-        if done >= config.epochs:
-            return f"{self.run.folder} has finished {done} epochs; --epochs can add more"
+        config, epochs_done = self.config, len(self.history)
+        if epochs_done >= config.epochs:
+            return f"{self.run.folder} has finished {epochs_done} epochs; --epochs can add more"
         if self._phases.stops_early:
-            return f"Stopped early: {self._plateau()}. --resume --set patience=0 goes on"
+            return f"Stopped early: {self._describe_plateau()}. --resume --set patience=0 goes on"
         return None
 
-    def _plateau(self) -> str:
+    def _describe_plateau(self) -> str:
         return f"validation CIDEr has not risen for {self.config.patience} epochs"
 
     def _restore_best(self) -> None:
-        """From the last checkpoint. No epoch whose weights are gone can be the best again."""
+        """Restores BEST from the last checkpoint. An epoch whose weights are gone cannot win."""
         at_an_epochs_end, start = not self._tracker.position.steps, self._tracker.start
         if start and self._tracker.step:
             self._tracker.start = dataclasses.replace(start, lost=True)
@@ -139,11 +142,12 @@ class Trainer:
         self._save()  # first, or a crash could leave these weights under another epoch's score
         self._save(best=True)
 
-    def _place(self) -> str:
+    def _describe_position(self) -> str:
         steps = f"{self._tracker.position.steps} of its {self.steps_per_epoch} steps"
         return f"epoch {self._tracker.epoch}, after {steps}"
 
     def _prepare(self) -> None:
+        """Stores the run, fits any word detector and saves step 0, once before the first epoch."""
         if self._is_prepared:
             return
         distributed.on_rank_zero(self._save_run)
@@ -158,7 +162,7 @@ class Trainer:
             self._save(best=self._tracker.start is not None)
             self._tracker.plot_start()
         else:
-            logger.info(f"Resuming in {self._place()}")
+            logger.info(f"Resuming in {self._describe_position()}")
         self._is_prepared = True
 
     def _score_start(self) -> None:
@@ -171,8 +175,8 @@ class Trainer:
     def _save_run(self) -> None:
         if self.run.is_new:
             clear_untrained(self.run.folder)
-        if self._is_new and (own := self.data.backbone_state()):
-            weights.write_tensors(self.run, weights.OWN_BACKBONE, own, [])
+        if self._is_new and (backbone_state := self.data.backbone_state()):
+            weights.write_tensors(self.run, weights.BACKBONE_WEIGHTS, backbone_state, [])
         record_training(self.run, self.data)
         self.run.save()
 
@@ -181,52 +185,61 @@ class Trainer:
         report.report_detector(self.run, self.data, self.model)
 
     def _fit(self, epoch: int) -> None:
-        tracker, learner, first = self._tracker, self.learner, self._tracker.position.steps
+        """Takes the remaining steps of an epoch."""
+        tracker, learner, first_step = self._tracker, self.learner, self._tracker.position.steps
         augment = self._phases.finetunes and self.config.finetune_augment
-        batches = self.batches.read_ahead(epoch, first, learner.tuned_backbone is not None, augment)
+        batches = self.batches.read_ahead(
+            epoch, first_step, learner.tuned_backbone is not None, augment
+        )
         title = f"Epoch {epoch}/{self.config.epochs}"
         with contextlib.closing(batches), progress_bar(title, self.steps_per_epoch) as advance:
-            advance(first)
-            for step in range(first, self.steps_per_epoch):
+            advance(first_step)
+            for step in range(first_step, self.steps_per_epoch):
                 self._save_if_due()
-                asked = time.perf_counter()
+                wait_start = time.perf_counter()
                 batch = next(batches)
-                waited = time.perf_counter() - asked
+                waited = time.perf_counter() - wait_start
                 loss, reward = learner.accumulate(batch, epoch, step)
                 tracker.add_step(loss, reward, learner.update(tracker.step), waited)
                 advance(1, tracker.status)
         tracker.flush()
 
     def _validate(self) -> float | None:
-        """CIDEr; None without a validation split, or if a signal has cut the decoding short."""
+        """Returns validation CIDEr; None without a split, or if a signal cut the decoding short."""
         data, rows = self.data, validation_rows(self.run, self.data)
         if not rows:
             return None
-        own, decoded = rows[distributed.rank() :: distributed.world_size()], {}
+        local_rows, decoded = rows[distributed.rank() :: distributed.world_size()], {}
         with self._interruption.abandoning():
-            if own and not self._interruption.received:
+            if local_rows and not self._interruption.received:
                 captioner = Captioner(self.run, self.model)
-                texts = captioner.decode_rows(data, own, backbone=self.learner.tuned_backbone)
-                decoded = dict(zip(own, texts, strict=True))
-        found = dict(collections.ChainMap(*distributed.all_gather(decoded)))
-        if len(found) < len(rows):
+                texts = captioner.decode_rows(
+                    data, local_rows, backbone=self.learner.tuned_backbone
+                )
+                decoded = dict(zip(local_rows, texts, strict=True))
+        captions = dict(collections.ChainMap(*distributed.all_gather(decoded)))
+        if len(captions) < len(rows):
             return None
         references = [data.images[row].captions for row in rows]
-        return distributed.on_rank_zero(lambda: plain_cider([found[r] for r in rows], references))
+        return distributed.on_rank_zero(
+            lambda: plain_cider([captions[r] for r in rows], references)
+        )
 
     def _save_if_due(self) -> None:
-        """It is due after save_minutes, or after a signal, which then ends the training."""
-        late = 0 < self.config.save_minutes * 60 <= time.monotonic() - self._saved_at
-        signal, due = distributed.all_reduce_max(self._interruption.received, int(late))
+        """Saves after save_minutes, or after a signal, which then ends the training."""
+        is_overdue = 0 < self.config.save_minutes * 60 <= time.monotonic() - self._saved_at
+        signal, due = distributed.all_reduce_max(self._interruption.received, int(is_overdue))
         if (signal or due) and self._tracker.position.steps:
             self._tracker.flush()
             checkpoints.check_finite(self.run, self.learner, self._tracker.epoch)
             self._save()
         if signal:
-            logger.info(f"Stopped in {self._place()}. Add --resume to go on")
+            logger.info(f"Stopped in {self._describe_position()}. Add --resume to go on")
             self._interruption.received = 0
             exit_for_signal(signal)
 
     def _save(self, best: bool = False) -> None:
-        checkpoints.save(self.run, self.learner, self._tracker, self.batches.fingerprint, best)
+        checkpoints.save(
+            self.run, self.learner, self._tracker, self.batches.captions_checksum, best
+        )
         self._saved_at = time.monotonic()

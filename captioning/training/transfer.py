@@ -11,16 +11,22 @@ from gridlstm.models import CaptioningModel
 from gridlstm.models.base import WordAxis
 
 
-def _by_word(new: Tensor, old: Tensor, along: WordAxis, old_ids: dict[int, int]) -> bool:
+def _copy_shared_words(
+    new: Tensor, old: Tensor, word_axis: WordAxis, old_ids: dict[int, int]
+) -> bool:
     """Copies the slices of the words that both have, and tells if that filled all of `new`."""
-    new, old, first = new.movedim(along.axis, 0), old.movedim(along.axis, 0), along.first
-    places = [
-        (to - first, source - first)
-        for to, source in old_ids.items()
-        if 0 <= to - first < len(new) and 0 <= source - first < len(old)
+    new, old, first = (
+        new.movedim(word_axis.axis, 0),
+        old.movedim(word_axis.axis, 0),
+        word_axis.first,
+    )
+    id_pairs = [
+        (target - first, source - first)
+        for target, source in old_ids.items()
+        if 0 <= target - first < len(new) and 0 <= source - first < len(old)
     ]
-    new[[to for to, _ in places]] = old[[source for _, source in places]]
-    return len(places) == len(new)
+    new[[target for target, _ in id_pairs]] = old[[source for _, source in id_pairs]]
+    return len(id_pairs) == len(new)
 
 
 @torch.no_grad()
@@ -30,11 +36,11 @@ def start_from(source: Run, run: Run, model: CaptioningModel) -> bool:
     New words, and parts that `source` lacks, keep their first weights.
     """
     old, new, axes = load_model(source, "auto").state_dict(), model.state_dict(), model.word_axes()
-    ids = {word: at for at, word in enumerate(source.vocabulary.words)}
-    old_ids = {at: ids[word] for at, word in enumerate(run.vocabulary.words) if word in ids}
+    ids = {word: index for index, word in enumerate(source.vocabulary.words)}
+    old_ids = {index: ids[word] for index, word in enumerate(run.vocabulary.words) if word in ids}
     if source.recipe.model.needs_detector != run.recipe.model.needs_detector:
         del old["scene.weight"], old["scene.bias"]  # one read words, and the other features
-    whole = set()
+    fully_copied = set()
     for name in filter(old.__contains__, new):
         shapes = [list(tensors[name].shape) for tensors in (old, new)]
         if name in axes:
@@ -46,11 +52,11 @@ def start_from(source: Run, run: Run, model: CaptioningModel) -> bool:
             )
         if name not in axes:
             new[name].copy_(old[name])
-        elif _by_word(new[name], old[name], axes[name], old_ids):
-            whole.add(name)
-    fresh = [name for name in new if name not in old]
+        elif _copy_shared_words(new[name], old[name], axes[name], old_ids):
+            fully_copied.add(name)
+    missing = [name for name in new if name not in old]
     logger.info(
         f"Starting from {source.folder}, which has {len(old_ids):,} of the "
-        f"{len(run.vocabulary):,} words" + (f", but no {', '.join(fresh)}" if fresh else "")
+        f"{len(run.vocabulary):,} words" + (f", but no {', '.join(missing)}" if missing else "")
     )
-    return "detector.weight" in whole
+    return "detector.weight" in fully_copied

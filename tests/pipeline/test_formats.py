@@ -142,8 +142,8 @@ def test_a_wrong_field_of_a_manifest_is_named(cli, stored, file):
 
 
 def test_a_damaged_list_of_training_images_is_named(cli, stored):
-    (stored / "run-v3" / run.TRAINED).write_text('{"complete": true}')
-    evaluate(cli, stored, "run-v3").assert_refused(f"{run.TRAINED} is damaged", "images")
+    (stored / "run-v3" / run.TRAINED_IMAGES).write_text('{"complete": true}')
+    evaluate(cli, stored, "run-v3").assert_refused(f"{run.TRAINED_IMAGES} is damaged", "images")
 
 
 def test_a_run_keeps_a_path_that_is_not_utf8(stored):

@@ -9,7 +9,7 @@ import pytest
 
 from gridlstm.captioning import Captioner, Data, Run
 from gridlstm.captioning.data.regions import RegionSpec
-from gridlstm.captioning.runs.run import LAST, TRAINED
+from gridlstm.captioning.runs.run import LAST, TRAINED_IMAGES
 from gridlstm.captioning.training.cider import plain_cider
 from support.training import history
 from support.untrained import untrained_run
@@ -40,7 +40,7 @@ def moved_to(split):
 def as_version_2(run, folder, data):
     """A copy without what version 3 added."""
     shutil.copytree(run, folder)
-    (folder / TRAINED).unlink()
+    (folder / TRAINED_IMAGES).unlink()
     dataclasses.replace(Run.open(folder), validation=None, data_folder=data).save()
     return folder
 

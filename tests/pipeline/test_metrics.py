@@ -166,8 +166,8 @@ _captions = st.lists(st.sampled_from(["a", "Dog", "dog", "runs,", "t-shirt", "!"
 def test_the_trainers_cider_is_pycocoevalcaps_on_the_same_tokens(images):
     candidates, references = zip(*images, strict=True)
     expected = metrics._cider(
-        dict(enumerate(map(metrics._plain, references))),
-        {image: [text] for image, text in enumerate(metrics._plain(candidates))},
+        dict(enumerate(map(metrics._tokenize_plainly, references))),
+        {image: [text] for image, text in enumerate(metrics._tokenize_plainly(candidates))},
     )
     assert plain_cider(candidates, references) == pytest.approx(expected, abs=1e-9)
 

@@ -89,7 +89,7 @@ def test_words_stay_text_whatever_the_users_settings(tmp_path, figures):
 
 def test_another_font_stands_in_for_missing_characters():
     (_, other) = plots._fonts_for("a \N{SCRIPT SMALL G}")  # STIX, which matplotlib has too, has it
-    assert "\N{SCRIPT SMALL G}" in plots._characters(matplotlib.font_manager.findfont(other))
+    assert "\N{SCRIPT SMALL G}" in plots._font_characters(matplotlib.font_manager.findfont(other))
 
 
 def test_the_box_is_around_the_largest_region_and_not_the_highest():

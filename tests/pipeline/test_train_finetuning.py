@@ -13,7 +13,12 @@ from gridlstm.captioning import Captioner, UserError
 from gridlstm.captioning.backbone.features import Backbone
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.runs.run import BEST, Run
-from gridlstm.captioning.runs.weights import TUNED, is_finetuned, load_backbone, select_prefix
+from gridlstm.captioning.runs.weights import (
+    FINETUNED_PREFIX,
+    is_finetuned,
+    load_backbone,
+    select_prefix,
+)
 from gridlstm.captioning.training.cider import plain_cider
 from gridlstm.captioning.training.history import Epoch
 from gridlstm.captioning.training.learner import Learner
@@ -59,7 +64,7 @@ def test_the_cnn_changes_and_captioning_uses_the_changed_one(cli, finetune, tmp_
     captioner, before = Captioner.load(moved, CPU), data.backbone_state()
     network = load_backbone(captioner.run, CPU).module
     after = network.state_dict()
-    assert same(after, select_prefix(TUNED, weights(moved, BEST)))
+    assert same(after, select_prefix(FINETUNED_PREFIX, weights(moved, BEST)))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name, _ in network.named_parameters()}
 
@@ -101,7 +106,7 @@ def test_a_plateau_starts_fine_tuning_and_the_next_ends_the_run(
     assert "Fine-tuning starts in epoch 4" in result.err
     assert "kept epoch 1 of 5" in result.out
     cli(*start, "--out", planned, "--set=finetune_from_epoch=4")
-    assert select_prefix(TUNED, weights(early))
+    assert select_prefix(FINETUNED_PREFIX, weights(early))
     assert_same_run(early, planned)
     for folder in (early, planned):
         assert "of 5" in cli(*finetune, "--out", folder, "--resume").out
@@ -135,7 +140,9 @@ def test_adaptive_when_its_first_epoch_stays_the_best(settings, tunable, finetun
 
 def test_the_cnn_has_its_own_rate(cli, finetune, tmp_path):
     cli(*finetune, *FROM_TWO, "--epochs=2", "--set=finetune_learning_rate=0", "--out", tmp_path)
-    assert same(select_prefix(TUNED, weights(tmp_path)), Data(finetune[2]).backbone_state())
+    assert same(
+        select_prefix(FINETUNED_PREFIX, weights(tmp_path)), Data(finetune[2]).backbone_state()
+    )
 
 
 def test_missing_images_are_found_before_the_first_epoch(cli, finetune, tmp_path):

@@ -6,5 +6,5 @@ from gridlstm.captioning.evaluation import java
 
 def skip_java(monkeypatch):
     """METEOR takes seconds to start."""
-    monkeypatch.setattr(java, "treebank", metrics._plain)
+    monkeypatch.setattr(java, "treebank", metrics._tokenize_plainly)
     monkeypatch.setattr(java, "meteor", lambda *_: 0.25)

@@ -7,7 +7,7 @@ import torch
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.data.vocabulary import Vocabulary
 from gridlstm.captioning.runs.run import BEST, Run
-from gridlstm.captioning.runs.weights import TUNED, add_prefix, write_tensors
+from gridlstm.captioning.runs.weights import FINETUNED_PREFIX, add_prefix, write_tensors
 from gridlstm.models import Recipe
 from gridlstm.models.config import DecodingConfig, TextConfig
 from support.tiny_models import CONFIGS
@@ -33,5 +33,5 @@ def untrained_run(folder, data, preset="adaptive", *, seed=0, tuned=None, **fiel
     weights, generator = run.new_model("auto").state_dict(), torch.Generator().manual_seed(seed)
     for tensor in weights.values():  # large enough for every input to matter
         tensor.normal_(std=2 / tensor.shape[-1] ** 0.5, generator=generator)
-    write_tensors(run, BEST, weights | add_prefix(TUNED, tuned or {}), [])
+    write_tensors(run, BEST, weights | add_prefix(FINETUNED_PREFIX, tuned or {}), [])
     return folder
