@@ -18,7 +18,7 @@ class IncompleteError(RuntimeError):
         self.result = result
 
 
-def brief(error: Exception) -> str:
+def short_message(error: Exception) -> str:
     """Shortens another library's message, to fit in the one line of a UserError."""
     return " ".join(str(error).split())[:300]
 

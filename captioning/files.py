@@ -50,7 +50,7 @@ def read_span(path: Path, start: int, length: int) -> bytes:
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def errors_naming(path: Path) -> Iterator[None]:
     """Adds the path to an OSError, which a write to a full disk raises without one."""
     try:
         yield
@@ -63,7 +63,7 @@ def write_by_rename(path: Path, content: bytes) -> None:
     """Writes a file atomically: the old one stays whole until the new one has reached the disk."""
     partial = path.with_name(path.name + ".partial")
     try:
-        with naming(path), partial.open("wb") as file:
+        with errors_naming(path), partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

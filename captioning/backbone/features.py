@@ -15,7 +15,7 @@ from gridlstm.captioning.backbone.network import PIXELS, GridNetwork, PixelNetwo
 from gridlstm.captioning.backbone.preprocessing import MAX_SIDE
 from gridlstm.captioning.backbone.spec import PAPER_BACKBONES, BackboneSpec
 from gridlstm.captioning.backbone.timm_network import TimmNetwork, registry_files, with_tag
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 from gridlstm.captioning.identity import sha256_of_file, sha256_of_model, sha256_of_tensors
 from gridlstm.captioning.pretrained.model_files import ModelFiles
 from gridlstm.captioning.pretrained.spec import HF, find_model, split_name
@@ -102,8 +102,8 @@ def _reporting_input_errors(spec: BackboneSpec) -> Iterator[None]:
             raise
         height, width = spec.preprocessing.crop
         raise UserError(
-            f"{spec} cannot take images of {height}x{width}: {brief(error)}. Try another --size, "
-            "--stage or --backbone"
+            f"{spec} cannot take images of {height}x{width}: {short_message(error)}. Try "
+            "another --size, --stage or --backbone"
         ) from error
 
 
@@ -188,5 +188,7 @@ def _build_from_spec(spec: BackboneSpec, state: Mapping[str, Tensor] | None) -> 
         try:
             network.restore(state)
         except RuntimeError as error:
-            raise UserError(f"the stored weights do not fit {spec}: {brief(error)}") from error
+            raise UserError(
+                f"the stored weights do not fit {spec}: {short_message(error)}"
+            ) from error
     return network

@@ -22,7 +22,7 @@ _LAST_STAGES = {"vgg16": 5, "resnet152": 4}
 class BackboneSpec(PretrainedSpec):
     """Records what it takes to get the same features again."""
 
-    COPY: ClassVar[str] = "backbone"
+    BUNDLED_FOLDER: ClassVar[str] = "backbone"
 
     name: str
     preprocessing: Preprocessing

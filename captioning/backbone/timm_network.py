@@ -13,7 +13,7 @@ from torch import Tensor
 from gridlstm.captioning.backbone.network import PIXELS, TOP, GridNetwork, Stage
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.backbone.weights_file import create_from_file, create_with_weights
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 from gridlstm.captioning.pretrained.model_files import CONFIG, ModelFiles
 from gridlstm.captioning.pretrained.spec import LOCAL_DIR
 
@@ -108,7 +108,7 @@ def registry_files(name: str, revision: str | None = None) -> ModelFiles | None:
     try:
         config = timm.models.get_pretrained_cfg(name)
     except RuntimeError as error:  # of an unknown tag
-        raise UserError(f"timm has no model {name!r}: {brief(error)}") from error
+        raise UserError(f"timm has no model {name!r}: {short_message(error)}") from error
     if not (config and config.hf_hub_id):
         return None
     return ModelFiles(
@@ -171,7 +171,7 @@ def _create_model(
         raise
     except Exception as error:  # the hub's client raises many kinds, with no common base
         raise UserError(
-            f"cannot load the weights of the backbone {name!r}: {brief(error)}"
+            f"cannot load the weights of the backbone {name!r}: {short_message(error)}"
         ) from error
 
 

@@ -64,8 +64,8 @@ class Data:
             raise UserError(f"{folder} is unfinished. Run the same `gridlstm prepare` again")
         manifest = read_manifest(folder, "data", layout.DataManifest, layout.VERSION, "prepare")
         self.folder, self.image_folder, count = folder, Path(manifest.image_folder), manifest.images
-        self.backbone = manifest.backbone and manifest.backbone.opened_in(folder)
-        self.region_spec = manifest.regions and manifest.regions.opened_in(folder)
+        self.backbone = manifest.backbone and manifest.backbone.with_absolute_path(folder)
+        self.region_spec = manifest.regions and manifest.regions.with_absolute_path(folder)
         self.feature_shape = manifest.feature_shape
         self.repeated_across_splits = manifest.repeated_across_splits
         records = _read_records(folder / layout.IMAGES, count)

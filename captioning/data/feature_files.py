@@ -15,7 +15,7 @@ from gridlstm.captioning.data.image_formats import SUFFIXES as IMAGE_SUFFIXES
 from gridlstm.captioning.data.names import NameIndex, first_few, image_id
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.readers.streams import check_size
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 from gridlstm.captioning.files import StrPath, files_under
 
 FeatureSource = StrPath | np.ndarray | Tensor
@@ -50,7 +50,7 @@ def load_features(source: FeatureSource) -> np.ndarray:
     except UserError:
         raise
     except Exception as error:  # on a damaged file, the three readers raise nearly every kind
-        raise UnusableError(f"cannot read {source}: {brief(error)}") from error
+        raise UnusableError(f"cannot read {source}: {short_message(error)}") from error
     return _as_stored(array, str(source))
 
 

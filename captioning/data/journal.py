@@ -49,7 +49,7 @@ class Journal:
         batch.parts = {name: (len(part), zlib.crc32(part)) for name, part in parts.items()}
         line = files.json_line(batch)
         for name, content in (*parts.items(), (layout.JOURNAL, line)):
-            with files.naming(self._folder / name):
+            with files.errors_naming(self._folder / name):
                 self._files[name].write(content)
                 self._files[name].flush()
         self._accept(batch, line)
@@ -59,7 +59,10 @@ class Journal:
     def sync(self) -> None:
         for name, length in self.lengths.items():
             if length:
-                with files.naming(self._folder / name), (self._folder / name).open("ab") as file:
+                with (
+                    files.errors_naming(self._folder / name),
+                    (self._folder / name).open("ab") as file,
+                ):
                     os.fsync(file.fileno())
         progress = layout.Progress(self._plan, len(self.batches))
         files.write_json(self._folder / layout.PROGRESS, msgspec.to_builtins(progress))

@@ -147,9 +147,9 @@ class DataWriter:
             manifest = layout.DataManifest(
                 self._written,
                 self._feature_shape,
-                self._backbone and self._backbone.copied_into(self.folder),
+                self._backbone and self._backbone.bundled_into(self.folder),
                 self._image_folder,
-                self._regions and self._regions.copied_into(self.folder),
+                self._regions and self._regions.bundled_into(self.folder),
                 _count_repeated(self.folder / layout.IMAGES),
             )
             if lines := "".join(f"{one_line(reason)}\n" for reason in (*skipped, *unreadable)):

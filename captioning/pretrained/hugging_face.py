@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 from gridlstm.captioning.pretrained.model_files import CONFIG, ModelFiles
 from gridlstm.captioning.pretrained.spec import HF_HUB, LOCAL_DIR
 
@@ -56,7 +56,7 @@ def load_pretrained(files: ModelFiles, mapping: str, role: str, weights: bool = 
                 None, config=config, state_dict=files.read_weights(), output_loading_info=True
             )
     except Exception as error:  # transformers raises many kinds, with no common base
-        raise UserError(f"cannot load the {role} {str(files)!r}: {brief(error)}") from error
+        raise UserError(f"cannot load the {role} {str(files)!r}: {short_message(error)}") from error
     return Pretrained(processor, model.float(), sorted(loading["missing_keys"]))
 
 

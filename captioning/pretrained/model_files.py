@@ -16,7 +16,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import Tensor
 
 from gridlstm.captioning import files
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 from gridlstm.captioning.identity import sha256_of_model
 from gridlstm.captioning.pretrained.configs import Fields, is_plain, read_config
 from gridlstm.captioning.pretrained.state_dicts import read_safetensors, read_state_dict
@@ -186,6 +186,8 @@ class ModelFiles:
             is_unknown = isinstance(error, LocalEntryNotFoundError)
             if isinstance(error, EntryNotFoundError) and not (is_unknown and required):
                 return None
-            raise UserError(f"cannot download the {name} of {self}: {brief(error)}") from error
+            raise UserError(
+                f"cannot download the {name} of {self}: {short_message(error)}"
+            ) from error
         self.revision = path.parent.name
         return path

@@ -41,11 +41,11 @@ class PretrainedSpec:
     Attributes:
         name: where it is. That of a copy is stored relative to DATA or the run, as ./backbone.
         revision: its commit on the hub.
-        sha256: of its content; None before format version 4.
+        sha256: a digest of its content; None before format version 4.
         origin: for a copy, the name that it was made from; None in a shared run.
     """
 
-    COPY: ClassVar[str]  # the name of a copy's folder
+    BUNDLED_FOLDER: ClassVar[str]  # the folder of the copy that DATA or a run bundles
     NEEDS_CLASSES: ClassVar[bool] = False  # whether the names of its classes are kept
     name: str
     revision: str | None
@@ -59,9 +59,9 @@ class PretrainedSpec:
         return Path(location) if source == LOCAL_DIR or Path(location).is_absolute() else None
 
     @property
-    def is_copy(self) -> bool:
+    def is_bundled(self) -> bool:
         """Tells whether a spec, as it is stored, names a copy beside it."""
-        return split_name(self.name)[1] == f"./{self.COPY}"
+        return split_name(self.name)[1] == f"./{self.BUNDLED_FOLDER}"
 
     @property
     def uses_own_weights(self) -> bool:
@@ -81,25 +81,28 @@ class PretrainedSpec:
         """Raises UserError unless the files hold the model that was recorded."""
         if self.sha256 and self.uses_own_weights and self.sha256 != files.sha256():
             raise UserError(
-                f"{files} does not hold the {self.COPY} that the data was prepared with: its "
-                "weights or configuration have changed"
+                f"{files} does not hold the {self.BUNDLED_FOLDER} that the data was prepared "
+                "with: its weights or configuration have changed"
             )
 
-    def copied_into(self: _Spec, parent: Path) -> _Spec:
+    def bundled_into(self: _Spec, parent: Path) -> _Spec:
         """Copies a model from its folder into DATA or a run, and returns the spec to store."""
         if self.folder is None:
             return self
-        changes = {"name": f"{split_name(self.name)[0]}./{self.COPY}", "origin": self.given_name}
-        if self.folder.resolve() != (parent / self.COPY).resolve():
+        changes = {
+            "name": f"{split_name(self.name)[0]}./{self.BUNDLED_FOLDER}",
+            "origin": self.given_name,
+        }
+        if self.folder.resolve() != (parent / self.BUNDLED_FOLDER).resolve():
             self.check(files := ModelFiles(self.folder, with_classes=self.NEEDS_CLASSES))
-            files.copy_to(parent / self.COPY, self.uses_own_weights)
+            files.copy_to(parent / self.BUNDLED_FOLDER, self.uses_own_weights)
             if self.uses_own_weights and not self.sha256:
                 changes["sha256"] = files.sha256()
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
-    def opened_in(self: _Spec, parent: Path) -> _Spec:
+    def with_absolute_path(self: _Spec, parent: Path) -> _Spec:
         """Returns a stored spec with the whole path of its copy, if it has one."""
-        if not self.is_copy:
+        if not self.is_bundled:
             return self
         source = split_name(self.name)[0]
-        return dataclasses.replace(self, name=f"{source}{parent.resolve() / self.COPY}")  # type: ignore[type-var]
+        return dataclasses.replace(self, name=f"{source}{parent.resolve() / self.BUNDLED_FOLDER}")  # type: ignore[type-var]

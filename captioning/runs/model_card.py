@@ -92,8 +92,8 @@ def _included_weights(shared: Run, is_tuned: bool) -> str:
     """Names the other networks whose weights a shared run holds."""
     backbone, regions = shared.backbone, shared.region_spec
     included = {
-        "the backbone's": backbone and (is_tuned or backbone.weights_sha256 or backbone.is_copy),
-        "the detector's": regions and regions.is_copy,
+        "the backbone's": backbone and (is_tuned or backbone.weights_sha256 or backbone.is_bundled),
+        "the detector's": regions and regions.is_bundled,
     }
     names = " and ".join(name for name, is_included in included.items() if is_included)
     return f"{names}, to which their own licences apply too" if names else "none"

@@ -119,11 +119,11 @@ class Run:
             manifest.preset,
             recipe,
             vocabulary,
-            manifest.backbone and manifest.backbone.opened_in(folder),
+            manifest.backbone and manifest.backbone.with_absolute_path(folder),
             manifest.feature_shape,
             None if manifest.data_folder is None else Path(manifest.data_folder),
             manifest.backend,
-            manifest.regions and manifest.regions.opened_in(folder),
+            manifest.regions and manifest.regions.with_absolute_path(folder),
             None if manifest.init is None else Path(manifest.init),
             manifest.validation,
             has_own_model=manifest.model_kind == OWN_MODEL_KIND,
@@ -217,7 +217,7 @@ class Run:
 
 def _bundle_if_local(spec: _Spec | None, folder: Path) -> _Spec | None:
     """Bundles a network into the run's folder, if its DATA has it bundled."""
-    return spec.copied_into(folder) if spec and spec.origin else spec
+    return spec.bundled_into(folder) if spec and spec.origin else spec
 
 
 def _read_recipe(manifest: _Manifest, folder: Path, own_class: ModelClass | None) -> Recipe:

@@ -12,7 +12,7 @@ import huggingface_hub
 from gridlstm.captioning import files
 from gridlstm.captioning.backbone.spec import BackboneSpec
 from gridlstm.captioning.data.regions import DETECT, RegionSpec
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 from gridlstm.captioning.files import StrPath
 from gridlstm.captioning.runs import weights
 from gridlstm.captioning.runs.model_card import CardFacts, model_card
@@ -23,7 +23,9 @@ from gridlstm.models import CaptioningModel
 _DOWNLOAD_PATTERNS = ["*.json", "*.safetensors"]  # nothing pickled
 # What one push may have and the next may lack. A repository's other files are its owner's.
 _OPTIONAL_FILES = [
-    f"{spec.COPY}/{kind}" for spec in (BackboneSpec, RegionSpec) for kind in _DOWNLOAD_PATTERNS
+    f"{spec.BUNDLED_FOLDER}/{kind}"
+    for spec in (BackboneSpec, RegionSpec)
+    for kind in _DOWNLOAD_PATTERNS
 ]
 _OPTIONAL_FILES.append(weights.BACKBONE_WEIGHTS)
 _Spec = TypeVar("_Spec", BackboneSpec, RegionSpec)
@@ -66,7 +68,7 @@ def _without_paths(run: Run, folder: Path) -> Run:
 
 
 def _bundle_without_origin(spec: _Spec, folder: Path) -> _Spec:
-    return dataclasses.replace(spec.copied_into(folder), origin=None)
+    return dataclasses.replace(spec.bundled_into(folder), origin=None)
 
 
 def fetch(name: StrPath, revision: str | None, token: str | None) -> Path:
@@ -102,4 +104,4 @@ def _reporting_hub_errors(context: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's client raises many kinds, with no common base
-        raise UserError(f"{context}: {brief(error)}") from error
+        raise UserError(f"{context}: {short_message(error)}") from error

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gridlstm.captioning import files
 from gridlstm.captioning.backbone.features import Backbone
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 from gridlstm.captioning.identity import crc32_of_tensors
 from gridlstm.captioning.pretrained.state_dicts import checked_tensors
 from gridlstm.captioning.runs.run import BEST, LAST, MANIFEST, VOCABULARY, Run
@@ -41,7 +41,7 @@ def load_model(run: Run, backend: str) -> CaptioningModel:
     except RuntimeError as error:
         raise UserError(
             f"{run.folder / BEST} is damaged, or does not go with {MANIFEST} and "
-            f"{VOCABULARY}: {brief(error)}"
+            f"{VOCABULARY}: {short_message(error)}"
         ) from error
     return model.eval()
 

@@ -15,7 +15,7 @@ from gridlstm.captioning.data.readers.columns import add_records
 from gridlstm.captioning.data.readers.listing import Listing, ReadOptions
 from gridlstm.captioning.data.readers.records import plain_name
 from gridlstm.captioning.data.readers.streams import Embedded, check_expansion, check_size, extra
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 
 _BATCH = 16  # rows in memory at once, with their images
 _BUFFER_BYTES = 1 << 20  # without one, pyarrow reads a row group's whole column
@@ -33,7 +33,7 @@ def _open(path: Path) -> Iterator[Any]:
         with module.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             yield file
     except (arrow.ArrowException, OSError, UnicodeError) as error:
-        raise UserError(f"{path} is damaged or cut short: {brief(error)}") from error
+        raise UserError(f"{path} is damaged or cut short: {short_message(error)}") from error
 
 
 def _batches(file: Any, groups: Iterable[int], names: Sequence[str]) -> Iterator[Any]:

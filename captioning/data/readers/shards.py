@@ -9,7 +9,7 @@ from gridlstm.captioning.data.image_formats import SUFFIXES, suffix_of
 from gridlstm.captioning.data.readers import sidecars
 from gridlstm.captioning.data.readers.listing import Listing
 from gridlstm.captioning.data.readers.streams import Embedded, check_size, opened
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 
 
 def recognizes(start: bytes) -> bool:
@@ -38,7 +38,7 @@ def _reporting_damage(path: Path) -> Iterator[None]:
     except UserError:
         raise
     except (tarfile.TarError, ValueError, RecursionError, MemoryError, OverflowError) as error:
-        raise UserError(f"{path} is damaged or cut short: {brief(error)}") from error
+        raise UserError(f"{path} is damaged or cut short: {short_message(error)}") from error
 
 
 def _scan(path: Path) -> tuple[dict[str, Embedded], dict[str, bytes]]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 
 MAX_EXPANSION = 100  # captions compress about tenfold, and images hardly at all
 ALWAYS_ALLOWED_BYTES = 100_000_000
@@ -82,6 +82,6 @@ def opened(path: Path) -> Iterator[io.BufferedIOBase]:
         with path.open("rb") as file:
             yield _Gunzipped(path, file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is damaged or cut short: {brief(error)}") from error
+        raise UserError(f"{path} is damaged or cut short: {short_message(error)}") from error
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error

@@ -13,7 +13,7 @@ from gridlstm.captioning.data.readers.rows import Row
 from gridlstm.captioning.data.readers.split_signs import UNCLEAR, split_in
 from gridlstm.captioning.data.readers.streams import check_expansion, extra
 from gridlstm.captioning.data.readers.tables import MAX_TITLE_LINES, add_rows
-from gridlstm.captioning.errors import UserError, brief
+from gridlstm.captioning.errors import UserError, short_message
 
 _MAX_ROWS = 1 << 20  # Excel's own
 
@@ -62,8 +62,8 @@ def _load(path: Path) -> dict[str, list[Row]]:
         raise
     except Exception as error:  # openpyxl passes on whatever its XML parser raises
         raise UserError(
-            f"{path} is not an .xlsx workbook that can be read ({brief(error)}). Save it as CSV "
-            "or .xlsx or, if it is a zip archive, unpack it"
+            f"{path} is not an .xlsx workbook that can be read ({short_message(error)}). Save "
+            "it as CSV or .xlsx or, if it is a zip archive, unpack it"
         ) from error
 
 

@@ -35,7 +35,7 @@ class Region(NamedTuple):
 class RegionSpec(PretrainedSpec):
     """Where regions came from. A file's `sha256` is of the regions that it lists."""
 
-    COPY: ClassVar[str] = "detector"
+    BUNDLED_FOLDER: ClassVar[str] = "detector"
     NEEDS_CLASSES: ClassVar[bool] = True
 
     kind: Literal["detect", "file"]
