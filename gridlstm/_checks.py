@@ -46,7 +46,7 @@ def check_shape(name: str, value: Tensor, letters: str, sizes: Sequence[int | No
 def check_like(
     name: str, value: Tensor, lead_name: str, lead: Tensor, dtype: torch.dtype | None = None
 ) -> None:
-    """`value` must be on the lead argument's device, and have its dtype unless one is given."""
+    """Checks that `value` has the lead argument's device, and its dtype unless one is given."""
     if dtype is not None and value.dtype != dtype:
         raise TypeError(f"{name} must have dtype {dtype}; got {value.dtype}")
     if dtype is None and value.dtype != lead.dtype:

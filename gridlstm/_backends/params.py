@@ -1,4 +1,4 @@
-"""The base class of what a kernel is handed. Each op's folder defines its own in params.py."""
+"""`KernelParams` holds what a kernel is handed. Each op's params.py subclasses it."""
 
 import abc
 import dataclasses
@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclasses.dataclass(kw_only=True)
 class KernelParams(abc.ABC):
-    """The buffers and sizes of one launch. A subclass's tensor fields are the buffers.
+    """Holds the buffers and sizes of one launch. A subclass's tensor fields are the buffers.
 
     Buffers are contiguous and do not overlap, and no size is zero. They have the backend's storage
     dtype, except where another is stated. The first one that is given must have it.

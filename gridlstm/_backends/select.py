@@ -48,7 +48,7 @@ class BackendError(RuntimeError):
 
 
 class BackendStatus(NamedTuple):
-    """Whether a backend can run on this machine and, if not, why. True if it can.
+    """Tells whether a backend can run on this machine and, if not, why. True if it can.
 
     Attributes:
         usable: whether it can.

@@ -1,4 +1,4 @@
-"""The cells' equations in PyTorch, for the references and for the ONNX forms.
+"""Defines the cells' equations in PyTorch, for the references and for the ONNX forms.
 
 A cell takes each gate's sum before its activation, and the c that enters. All are in the dtype of
 `compute_dtype`. Equation numbers are those of "Image Caption Generation with Hierarchical

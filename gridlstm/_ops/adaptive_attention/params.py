@@ -1,4 +1,4 @@
-"""The buffers and sizes of adaptive attention's kernels."""
+"""Defines the buffers and sizes of adaptive attention's kernels."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""The buffers and sizes of a sweep, which is what the kernels of both grids run."""
+"""Defines the buffers and sizes of a sweep, which the kernels of both grids run."""
 
 import dataclasses
 from typing import Any, Literal

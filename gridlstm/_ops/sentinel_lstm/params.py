@@ -1,4 +1,4 @@
-"""The buffers and sizes of a scan, which is what the kernels of every LSTM run."""
+"""Defines the buffers and sizes of a scan, which the kernels of every LSTM run."""
 
 import dataclasses
 from typing import Any, Literal

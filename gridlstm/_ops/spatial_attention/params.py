@@ -1,4 +1,4 @@
-"""The buffers and sizes of the kernels that run before and after a word's sweep.
+"""Defines the buffers and sizes of the kernels that run before and after a word's sweep.
 
 M is the captions at this word, B images, N = R*S cells, A the width of the scores, and E = 4H that
 of the context.

@@ -1,4 +1,4 @@
-"""The buffers and sizes of the kernel that runs a decoder's upper layer at one position."""
+"""Defines the buffers and sizes of the kernel that runs a decoder's upper layer at one position."""
 
 import dataclasses
 
