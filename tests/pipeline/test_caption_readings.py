@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pytest
 
@@ -111,8 +112,25 @@ def test_a_table_as_excel_saves_it_in_each_country(read, encoding, texts):
     assert captions(read(content.encode(encoding))) == {"a.jpg": texts}
 
 
-def test_a_named_encoding_is_obeyed(read):
+def test_a_named_encoding_is_obeyed(read, messages):
     assert read("a.jpg,собака\n".encode("cp866"), encoding="cp866")[0].captions == ["собака"]
+    assert not messages()
+    with pytest.raises(UserError, match="not text in utf-8, at line 2"):
+        read(b"a.jpg,A dog\nb.jpg,A caf\xe9\n", encoding="utf-8")
+
+
+def test_a_guessed_code_page_is_reported_with_the_words_that_it_gives(read, messages):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert read((TABLE + "c.jpg,A café\n").encode(encoding))[2].captions == ["A café"]
+    read(TABLE)
+    assert not messages()
+    assert read((TABLE + "c.jpg,A café\n").encode("cp1252"))[2].captions == ["A café"]
+    assert re.search("read as Windows-1252.*A café.*--encoding", messages())
+
+
+def test_a_file_that_mixes_encodings_is_not_garbled_in_silence(read, messages):
+    first, _ = read("a.jpg,café\n".encode() + b"b.jpg,caf\xe9\n")
+    assert re.search(f"not all Unicode.*{first.captions[0]}.*garbled", messages())
 
 
 def test_an_accent_is_found_at_the_end_of_a_long_file(read):
@@ -181,9 +199,8 @@ MANY = "".join(f"{at}.jpg\tA dog runs\tid{at}\n" for at in range(9))
         ('[{"image": "a.jpg", "image": "b.jpg", "text": "A"}]', 'no usable "image"'),
         (json.dumps({"train": RECORDS[:1], "eval": RECORDS[1:2]}), "split 'eval'.*--split"),
         (gzip.compress(TABLE.encode())[:-12], "damaged or cut short"),
-        (("a.jpg,Żółty\n" * 9).encode() + b"b.jpg,\xc5\n", "at line 10.*--encoding"),
     ],
-    ids=range(17),
+    ids=range(16),
 )
 def test_what_is_ambiguous_or_unusable_is_refused(read, content, message):
     with pytest.raises(UserError, match=message):

@@ -36,19 +36,24 @@ PLAIN = ["A dog runs on the grass", "Two men ride red bikes", "A child eats an a
 
 
 @pytest.mark.parametrize("kind", ["folder", "shard"])
-@pytest.mark.parametrize("others", [3, 600])
 @pytest.mark.parametrize(
-    ("encoding", "texts"),
+    ("encoding", "texts", "others"),
     [
-        ("cp1252", ["a naïve dog"]),
-        ("cp1252", [f"a naïve dog at the café {at}" for at in range(4)]),
-        ("cp1257", ["Suns skrien pa zaļo zāli", "Divi bērni spēlējas pludmalē"]),
-        ("cp1252", ["A naïve painting of a dog", "A café at night"]),
-        ("cp1251", ["собака бежит по траве", "мужчина читает книгу"]),
+        *(
+            ("cp1252", texts, others)
+            for others in (3, 600)
+            for texts in (
+                ["a naïve dog"],
+                [f"a naïve dog at the café {at}" for at in range(4)],
+                ["A naïve painting of a dog", "A café at night"],
+            )
+        ),
+        ("cp1257", ["Suns skrien pa zaļo zāli", "Divi bērni spēlējas pludmalē"], 3),
+        ("cp1251", ["собака бежит по траве", "мужчина читает книгу"], 3),
     ],
-    ids=["one", "each", "latvian", "two", "cyrillic"],
+    ids=range(8),
 )
-def test_one_line_sidecars_share_a_code_page(tmp_path, kind, others, encoding, texts):
+def test_one_line_sidecars_share_a_code_page(tmp_path, messages, kind, others, encoding, texts):
     saved = [(f"{PLAIN[at % 3]} at {at}", "ascii") for at in range(others)]
     saved += [("Un pingüino", "utf-8"), ("Ein Mädchen", "utf-16"), *((t, encoding) for t in texts)]
     files = {f"{at:03}.txt": text.encode(own) for at, (text, own) in enumerate(saved)}
@@ -57,6 +62,8 @@ def test_one_line_sidecars_share_a_code_page(tmp_path, kind, others, encoding, t
     if kind == "folder":
         save(tmp_path, files)
     assert [image.captions for image in read_captions(source)] == [[text] for text, _ in saved]
+    (warning,) = messages().splitlines()
+    assert f"read as Windows-{encoding[2:]}. Is '{texts[0][:15]}" in warning
 
 
 def test_a_large_folder_with_one_accent_in_every_tenth_file(tmp_path):

@@ -11,7 +11,13 @@ from gridlstm.captioning.data.readers.columns import is_caption_name
 from gridlstm.captioning.data.readers.listing import Listing
 from gridlstm.captioning.data.readers.nesting import values_at
 from gridlstm.captioning.data.readers.records import lookup
-from gridlstm.captioning.data.readers.text import decode, parse_json, shared_code_page
+from gridlstm.captioning.data.readers.text import (
+    decode,
+    detect_encoding,
+    is_code_page,
+    parse_json,
+    report_code_page,
+)
 from gridlstm.captioning.errors import UserError
 
 MAX_SIDECAR_BYTES = 10_000_000
@@ -47,22 +53,18 @@ def add_pairs(
     listing: Listing,
 ) -> None:
     """Lists images with their sidecars' captions. `names` are all the files under `folder`."""
-    used = {name: read(name) for sidecars in pairs.values() for name in sidecars}
-    encoding = listing.options.encoding
-    detected = {} if encoding else shared_code_page(used)
-    for name, code_page in detected.items():
-        listing.note(f"sidecar files are read as {code_page}", f"{folder}/{name}")
+    contents = {name: read(name) for sidecars in pairs.values() for name in sidecars}
+    chosen = listing.options.encoding
+    encodings = {} if chosen else _text_encodings(contents, folder)
     for image, sidecars in pairs.items():
         where, texts, record = f"{folder}/{image}", [], None
         for name in sidecars:
-            place = f"{folder}/{name}"
-            text = decode(
-                used[name], place, encoding, flag="--encoding", detected=detected.get(name)
-            )
+            path = f"{folder}/{name}"
+            text = decode(contents[name], path, encodings.get(name, chosen), flag="--encoding")
             if suffix_of(name) in TEXT_SUFFIXES:
                 texts.append(text)
             elif text.strip():
-                record = parse_json(text, place)
+                record = parse_json(text, path)
         captions = _captions(texts, record, where, listing)
         if any(map(_BOX.fullmatch, captions)):
             raise UserError(
@@ -70,8 +72,25 @@ def add_pairs(
             )
         listing.add(where, image, captions, lookup(record, "split"))
     for name in names:
-        if suffix_of(name) in TEXT_SUFFIXES and name not in used:
+        if suffix_of(name) in TEXT_SUFFIXES and name not in contents:
             listing.note("text files have no image beside them", f"{folder}/{name}")
+
+
+def _text_encodings(contents: dict[str, bytes], folder: object) -> dict[str, str | None]:
+    """Detects each text file's encoding. Those that are not Unicode are judged as one file.
+
+    A single caption is too short to tell its code page.
+    """
+    texts = {name: raw for name, raw in contents.items() if suffix_of(name) in TEXT_SUFFIXES}
+    encodings = {name: detect_encoding(raw) for name, raw in texts.items()}
+    legacy = {name: raw for name, raw in texts.items() if is_code_page(encodings[name])}
+    accented = [name for name, raw in legacy.items() if not raw.isascii()]
+    if accented and (code_page := detect_encoding(b"\n".join(legacy.values()))):
+        encodings |= dict.fromkeys(legacy, code_page)
+        example = f"{folder}/{accented[0]} (1 of {len(accented):,} such files)"
+        sample = legacy[accented[0]].decode(code_page, "replace")
+        report_code_page(example, code_page, sample, "--encoding")
+    return encodings
 
 
 def _captions(texts: list[str], record: Any, where: str, listing: Listing) -> list[str]:

@@ -1,8 +1,7 @@
-"""Users' text and JSON, however they were saved."""
+"""Decodes users' files into text, and parses their JSON."""
 
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,11 @@ import numpy as np
 from gridlstm.captioning.data.readers.records import Repeated
 from gridlstm.captioning.data.readers.streams import opened
 from gridlstm.captioning.errors import UserError
+from gridlstm.captioning.progress import logger
 
 MAX_JSON_DEPTH = 100
-# English with a few accents fits no code page well, and "naïve" then passes for Latvian "naļve" by
-# a hair. Four lines of Czech, Polish, Turkish or Lithuanian give their own a greater lead.
-_HEAD_START: dict[str | None, float] = {"Windows-1252": 0.05}
 
-_WIDE = re.compile(rb"\A(?:\xff\xfe|\xfe\xff)|\0")  # UTF-16 and UTF-32
-_FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
+_NOT_ASCII = re.compile(r"[^\0-\x7f]")
 _COMMENTS: Any = re.compile(r"(?:[ \t]*(?:(?://|#).*)?\n)*")
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]"])')
 _SPACE: Any = re.compile(r"\s*")
@@ -27,67 +23,63 @@ _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 
 
 def read_text(path: Path) -> str:
-    """Of a file that may be gzipped."""
+    """Reads the text of a file, which may be gzipped."""
     with opened(path) as file:
         return decode(file.read(), path)
 
 
-def _detect(raw: bytes) -> str | None:
-    guesses = chardet.detect_all(
-        raw.rstrip(b"\x1a"),
-        ignore_threshold=True,
+def detect_encoding(content: bytes) -> str | None:
+    """Returns the encoding that chardet detects, or None if the bytes are not text."""
+    return chardet.detect(
+        content.rstrip(b"\x1a"),
         encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=len(raw) + 1,
+        max_bytes=len(content) + 1,
         prefer_superset=True,
-    )
-    best = max(guesses, key=lambda g: g["confidence"] + _HEAD_START.get(g["encoding"], 0))
-    return best["encoding"]
+    )["encoding"]
 
 
-def shared_code_page(files: Mapping[str, bytes]) -> dict[str, str | None]:
-    """Gives one code page to the files that are not Unicode. A line alone is too short to tell."""
-    coded = {
-        name: raw
-        for name, raw in files.items()
-        if not _WIDE.search(raw) and raw.decode(errors="ignore").encode() != raw
-    }
-    return dict.fromkeys(coded, _detect(b"\n".join(dict.fromkeys(coded.values())))) if coded else {}
+def is_code_page(encoding: str | None) -> bool:
+    """Tells whether an encoding from `detect_encoding` is not Unicode, and so is only a guess."""
+    return encoding is not None and not encoding.lower().startswith("utf")
 
 
-def decode(
-    raw: bytes,
-    name: object,
-    encoding: str | None = None,
-    *,
-    flag: str = "",
-    detected: str | None = None,
-) -> str:
-    """Every line ending becomes a newline. `flag` is how a user can give the `encoding`."""
-    advice = "Save it as UTF-8" + (f", or name its encoding with {flag}" if flag else "")
-    chosen = encoding or detected or _detect(raw)
-    if not chosen:
-        raise UserError(f"{name} is not text. {advice}")
+def decode(content: bytes, name: object, encoding: str | None = None, *, flag: str = "") -> str:
+    """Decodes a file's bytes, and turns every line ending into a newline.
+
+    `name` is the file in messages, and `flag` is the one by which a user can give the `encoding`.
+    """
+    if not (codec := encoding or detect_encoding(content)):
+        raise UserError(f"{name} is not text. {_advice(flag)}")
     try:
-        text = raw.decode(chosen if encoding or not _is_damaged_utf8(raw, chosen) else "utf-8")
+        text = content.decode(codec)
     except LookupError as error:
         raise UserError(f"there is no encoding {encoding!r}") from error
     except UnicodeError as error:
-        line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        tried = encoding or "one encoding"
-        raise UserError(f"{name} is not text in {tried}, at line {line}. {advice}") from error
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise UserError(
+            f"{name} is not text in {codec}, at line {line}. {_advice(flag)}"
+        ) from error
     if "\0" in text:
-        raise UserError(f"{name} is not text: it has a NUL character. {advice}")
+        raise UserError(f"{name} is not text: it has a NUL character. {_advice(flag)}")
     # Joined files keep each part's byte order mark, and DOS ends a file with Ctrl-Z.
     text = re.sub(r"\r\n?", "\n", text).replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
-    return fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
+    if not encoding and is_code_page(codec):
+        report_code_page(name, codec, text, flag)
+    return text
 
 
-def _is_damaged_utf8(raw: bytes, detected: str) -> bool:
-    """One stray byte makes a whole file pass for a code page, which would garble every accent."""
-    if detected.lower().startswith("utf") or raw.isascii():
-        return False
-    accents = len(raw.decode(errors="ignore")) - len(raw.decode("ascii", "ignore"))
-    return accents >= raw.decode(errors="replace").count("\ufffd")
+def report_code_page(name: object, code_page: str, text: str, flag: str) -> None:
+    """Warns of a guessed code page, with the first words that a wrong guess would garble."""
+    if not text.isascii() and (first := _NOT_ASCII.search(text)):
+        sample = text[max(first.start() - 20, 0) : first.end() + 20].strip()
+        logger.warning(
+            f"{name} is not all Unicode, and is read as {code_page}. Is {sample!r} garbled? "
+            + _advice(flag)
+        )
+
+
+def _advice(flag: str) -> str:
+    return "Save it as UTF-8" + (f", or name its encoding with {flag}" if flag else "")
 
 
 def looks_like_json(text: str) -> bool:
