@@ -206,7 +206,7 @@ def test_coco_images_that_share_a_file_become_one(read):
         ('[{"id": 1, "regions": []}]', "Visual Genome.*--regions"),
         ('[{"image": "a.jpg", "text": "a"},]', "comma after the last item"),
         ('[{"image": "a.jpg", "text": 5}]', "record 1: a caption must be text; got 5"),
-        ("[" * 101 + "]" * 101, "the limit is 100 levels"),
+        ('[{"image": "a.jpg", "text": ' + '{"text": ' * 700 + "1" + "}" * 701 + "]", "too deeply"),
         ("a.jpg," + "x" * 10_001, "line 1: a caption has 10,001 characters"),
         ("image,caption\n", "lists no images"),
         ("image,number\na.jpg,1\n", "no column of captions"),

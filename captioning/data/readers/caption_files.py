@@ -15,10 +15,13 @@ from gridlstm.captioning.errors import UserError
 def read_listing(path: Path, options: ReadOptions | None = None) -> Listing:
     """A source's images in its order, with a description of how it was read."""
     listing = Listing(options or ReadOptions())
-    if path.is_dir():
-        folders.read_folder(path, listing, _read_file)
-    else:
-        _read_file(path, listing)
+    try:
+        if path.is_dir():
+            folders.read_folder(path, listing, _read_file)
+        else:
+            _read_file(path, listing)
+    except RecursionError as error:  # the search for nested captions goes less deep than the parser
+        raise UserError(f"{path} is nested too deeply") from error
     if not (images := listing.images):
         raise UserError(f"{path} lists no images")
     listing.report(path)

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gridlstm.captioning.data.readers.records import lookup
-from gridlstm.captioning.data.readers.text import MAX_JSON_DEPTH, json_depth
 
 _OBJECTS = re.compile(r"""(?:\[\s*)?\{\s*["']""")
 
@@ -31,8 +30,7 @@ def is_packed(value: Any) -> bool:
 
 def unpacked(value: Any) -> Any:
     """Gives the objects that a string holds, or else the value itself."""
-    readable = is_packed(value) and json_depth(value) <= MAX_JSON_DEPTH
-    return (parse_literal(value) if readable else None) or value
+    return (parse_literal(value) if is_packed(value) else None) or value
 
 
 def paths_in(value: Any) -> Iterator[tuple[str, ...]]:

@@ -6,20 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import chardet
-import numpy as np
 
 from gridlstm.captioning.data.readers.records import Repeated
 from gridlstm.captioning.data.readers.streams import opened
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import logger
 
-MAX_JSON_DEPTH = 100
-
 _NOT_ASCII = re.compile(r"[^\0-\x7f]")
 _COMMENTS: Any = re.compile(r"(?:[ \t]*(?:(?://|#).*)?\n)*")
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]"])')
 _SPACE: Any = re.compile(r"\s*")
-_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 
 
 def read_text(path: Path) -> str:
@@ -100,21 +96,21 @@ def _keep_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_json_values(text: str, path: object) -> list[Any]:
-    """The one value of a JSON file, or all those of JSON Lines, after any comment lines."""
+    """Parses the one value of a JSON file, or all those of JSON Lines, after any comment lines."""
     if not text or text.isspace():
         raise UserError(f"{path} is not valid JSON: it is empty")
-    at = _COMMENTS.match(text).end()
-    if json_depth(text[at:]) > MAX_JSON_DEPTH:
-        raise UserError(f"{path} is nested too deeply: the limit is {MAX_JSON_DEPTH} levels")
+    offset = _COMMENTS.match(text).end()
     values: list[Any] = []
     # Not strict, which lets a typed tab stand in a string.
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=_keep_repeated_keys)
-    while (at := _SPACE.match(text, at).end()) < len(text) or not values:
+    while (offset := _SPACE.match(text, offset).end()) < len(text) or not values:
         try:
-            value, at = decoder.raw_decode(text, at)
+            value, offset = decoder.raw_decode(text, offset)
+        except RecursionError as error:
+            raise UserError(f"{path} is nested too deeply") from error
         except ValueError as error:
-            comma = text[: getattr(error, "pos", 0)].rstrip().endswith(",")
-            advice = ". Is there a comma after the last item?" if comma else ""
+            has_comma = text[: getattr(error, "pos", 0)].rstrip().endswith(",")
+            advice = ". Is there a comma after the last item?" if has_comma else ""
             raise UserError(f"{path} is not valid JSON: {error}{advice}") from error
         values.append(value)
     return values
@@ -125,12 +121,3 @@ def parse_json(text: str, path: object) -> Any:
     if more:
         raise UserError(f"{path} is not valid JSON: more follows its first value")
     return value
-
-
-def json_depth(text: str) -> int:
-    """Counted beforehand, since where the parser gives up depends on the Python version."""
-    unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    quotes = marks == ord('"')
-    brackets = marks[~(quotes | np.logical_xor.accumulate(quotes))]
-    return int(np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0))
