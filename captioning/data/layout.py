@@ -52,7 +52,6 @@ class Progress(msgspec.Struct):
     """unfinished.json."""
 
     plan: str  # a digest of all that decides the folder's content
-    synced: Count = 0  # how many batches are known to have reached the disk
 
 
 class Batch(msgspec.Struct):
@@ -61,4 +60,4 @@ class Batch(msgspec.Struct):
     images: Count
     unreadable: list[str]  # the reason for each of its other images
     feature_shape: tuple[int, ...]
-    parts: dict[str, tuple[Count, int]] = {}  # the length and CRC-32 of what each file gained
+    lengths: dict[str, Count] = {}  # of each file, after this batch

@@ -83,15 +83,12 @@ class DataWriter:
                 stack.callback((self.folder / layout.LOCK).unlink, missing_ok=True)
             self._journal = Journal(self.folder, self._names, self._plan)
             stack.callback(self._tidy)
-            stack.callback(self._journal.close)
-            self._journal.open()
+            self._journal.start()
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._stack, contextlib.suppress(OSError):  # on a full disk, the journal will do
-            if not self._finished:
-                self._journal.sync()
+        self._stack.close()
 
     @property
     def done(self) -> int:

@@ -110,12 +110,6 @@ def test_a_prepare_that_got_nowhere_leaves_nothing(interrupt, folder, tmp_path):
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_an_unfinished_folder_that_lost_bytes_is_refused(prepare, interrupt, tmp_path):
-    interrupt("val-0001.png")
-    (tmp_path / "data" / "features.f16").write_bytes(b"")
-    prepare().assert_refused("features.f16 is damaged")
-
-
 def test_two_prepares_cannot_share_a_folder(prepare, data, tmp_path):
     with DataWriter(tmp_path / "data", Data(data).backbone, tmp_path, None):
         prepare().assert_refused("another `gridlstm prepare`")
@@ -148,20 +142,33 @@ def test_a_full_disk_is_named_and_costs_no_whole_batch(prepare, data, tmp_path, 
     [
         ("features.f16", lambda content: content + b"half a row", 40),
         ("unfinished.jsonl", lambda content: content[:-1], 36),
-        ("features.f16", lambda content: content[:-100_000] + bytes(100_000), 32),
+        ("unfinished.jsonl", lambda content: content[:-20], 36),
+        ("features.f16", lambda content: content[:-100_000], 32),
+        ("images.jsonl", lambda content: content[:-1], 36),
+        ("features.f16", lambda content: b"", 0),
+        ("unfinished.jsonl", lambda content: content.replace(b"lengths", b"parts"), 0),
     ],
-    ids=["killed", "killed in the journal", "power cut"],
+    ids=["killed", "no line end", "half a line", "short", "short records", "empty", "another log"],
 )
-def test_batches_since_the_last_sync_count_if_they_are_whole(
+def test_prepare_continues_after_the_last_whole_batch(
     prepare, interrupt, data, tmp_path, file, harm, kept
 ):
     interrupt("val-0001.png")
-    progress, path = tmp_path / "data" / "unfinished.json", tmp_path / "data" / file
-    progress.write_text(json.dumps(json.loads(progress.read_text()) | {"synced": 0}))
+    path = tmp_path / "data" / file
     path.write_bytes(harm(path.read_bytes()))
-    assert f"after {kept} of" in prepare().err
+    result = prepare()
+    assert (result.status, f"after {kept} of" in result.err) == (0, kept > 0)
     for name in ("features.f16", "images.jsonl"):
         assert contents(tmp_path / "data")[name] == contents(data)[name]
+
+
+def test_features_that_a_power_cut_zeroed_are_refused_when_read(prepare, interrupt, tmp_path):
+    interrupt("val-0001.png")
+    path = tmp_path / "data" / "features.f16"
+    path.write_bytes(path.read_bytes()[:-1000] + bytes(1000))
+    assert prepare().status == 0
+    with pytest.raises(UserError, match="do not match their checksum"):
+        Data(tmp_path / "data").features([39])
 
 
 def test_an_empty_folder_may_be_filled(prepare, tmp_path):
