@@ -1,4 +1,8 @@
-"""Reads a picture's orientation, and gets past metadata that Pillow cannot parse."""
+"""Reads a picture's orientation, and gets past metadata that Pillow cannot parse.
+
+Pillow refuses a whole file for one bad chunk or segment, and its only switch for that also lets
+truncated pixels pass. So such a file is decoded again without its metadata.
+"""
 
 import contextlib
 import re

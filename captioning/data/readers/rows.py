@@ -58,8 +58,7 @@ def read_rows(text: str, separator: str, path: object = None) -> Iterator[Row]:
     while at < len(lines):
         line = "" if _RULE.fullmatch(lines[at]) else lines[at]
         quoted = _quoted_row(lines, at, separator) if '"' in line else None
-        bare = csv.reader([line], delimiter=separator, quoting=csv.QUOTE_NONE)
-        pieces, count = quoted or (next(bare), 1)
+        pieces, count = quoted or (line.split(separator), 1)
         spans_rows = count > 1 and any("\n" in p and untyped.search(p) for p in pieces)
         if path and spans_rows and not any(is_image_name(piece.strip()) for piece in pieces):
             raise UserError(
@@ -84,7 +83,11 @@ def _name_and_caption(cell: str) -> list[str]:
 
 
 def guess_separator(text: str) -> str:
-    """The one that cuts out a usual header, and the most names of images."""
+    """Picks the separator that cuts out a usual header, and the most names of images.
+
+    General sniffers (csv's, CleverCSV's, DuckDB's) look for rows of equal length. They take the
+    comma for the separator of a token file whose captions have commas, or are misled by a title.
+    """
     start = text.lstrip("\n")[:_SAMPLE_CHARACTERS]
 
     def merit(separator: str) -> tuple[bool, int, int]:

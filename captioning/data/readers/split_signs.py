@@ -4,7 +4,6 @@ A sign that is only partly understood is a doubt. `prepare` stops at one, since 
 would train on images that were meant to be held out.
 """
 
-import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,13 +60,9 @@ def full_path(path: Path) -> str:
 def splits_in_paths(paths: Sequence[str]) -> list[str | None]:
     """The split in each path, from the first part after those that they share."""
     parts = [PurePosixPath(path).parts for path in paths]
-    shared = sum(1 for _ in itertools.takewhile(_all_same, zip(*parts, strict=False)))
+    shared = len(os.path.commonprefix(parts))
     found = {own: next(filter(None, map(split_in, own[shared:])), None) for own in set(parts)}
     return [found[own] for own in parts]
-
-
-def _all_same(names: Sequence[str]) -> bool:
-    return len(set(names)) == 1
 
 
 def split_by_paths(images: Sequence[CaptionedImage], folder: Path) -> str | None:

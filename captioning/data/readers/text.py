@@ -67,7 +67,8 @@ def decode(content: bytes, name: object, encoding: str | None = None, *, flag: s
 def report_code_page(name: object, code_page: str, text: str, flag: str) -> None:
     """Warns of a guessed code page, with the first words that a wrong guess would garble."""
     if not text.isascii() and (first := _NOT_ASCII.search(text)):
-        sample = text[max(first.start() - 20, 0) : first.end() + 20].strip()
+        before = text[max(first.start() - 20, 0) : first.start()].rpartition("\n")[2]
+        sample = before + text[first.start() : first.start() + 20].partition("\n")[0].rstrip()
         logger.warning(
             f"{name} is not all Unicode, and is read as {code_page}. Is {sample!r} garbled? "
             + _advice(flag)
