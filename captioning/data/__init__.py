@@ -1,1 +1,1 @@
-"""From users' captions, images and regions to a DATA folder, and back out of it."""
+"""Turns users' captions, images and regions into a DATA folder, and reads it back."""

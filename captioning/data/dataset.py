@@ -1,4 +1,4 @@
-"""The DATA folder: captions, splits and cached features. docs/formats.md has its layout."""
+"""Reads a DATA folder's captions, splits and cached features. docs/formats.md has its layout."""
 
 import itertools
 import math
@@ -32,7 +32,7 @@ from gridlstm.captioning.pretrained.state_dicts import read_safetensors
 
 
 class Data:
-    """A DATA folder. Features and regions are mapped, and read only as they are asked for.
+    """Opens a DATA folder. Features and regions are mapped, and read only when asked for.
 
     Args:
         folder: from `gridlstm prepare`.
@@ -75,24 +75,22 @@ class Data:
         self.digests = digests if len(digests) == count else None
         self._fingerprints = [record.fingerprint for record in records]
         self._spans = [record.span for record in records]
-        self._unchecked = [record.crc32 for record in records]  # None once a row has passed
-        first, *rest = self.feature_shape
-        self._starts = [0, *itertools.accumulate(r.region_count or first for r in records)]
+        self._unchecked_crc32s = [record.crc32 for record in records]  # None once a row has passed
+        length, *other_axes = self.feature_shape
+        self._starts = [0, *itertools.accumulate(r.region_count or length for r in records)]
         with reporting_damage(folder / layout.FEATURES):
-            shape = (self._starts[-1], *rest)
-            have, want = (
-                (folder / layout.FEATURES).stat().st_size,
-                math.prod(shape) * layout.DTYPE.itemsize,
-            )
-            if have != want:
-                raise ValueError(f"it has {have} bytes, not {want}")
+            shape = (self._starts[-1], *other_axes)
+            size = (folder / layout.FEATURES).stat().st_size
+            expected = math.prod(shape) * layout.DTYPE.itemsize
+            if size != expected:
+                raise ValueError(f"it has {size} bytes, not {expected}")
             self._features = np.memmap(folder / layout.FEATURES, layout.DTYPE, "r", shape=shape)
         if self.region_spec:
             self._regions, self._region_starts = _map_lines(folder / layout.REGIONS, count)
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """How the backbone sees a photograph."""
+        """Returns the steps that turn a photograph into the backbone's input."""
         if self.backbone is None:
             raise UserError(
                 f"{self.folder} was prepared from your own features, without photographs"
@@ -100,28 +98,30 @@ class Data:
         return self.backbone.preprocessing
 
     def split(self, name: str) -> list[int]:
-        """The rows of one split."""
+        """Returns the rows of one split."""
         return [row for row, image in enumerate(self.images) if image.split == name]
 
     def features(self, rows: Sequence[int]) -> Tensor:
-        """(len(rows),R,S,C) in float16, or (len(rows),N,C) with zeros after an image's regions.
+        """Returns the features of some rows, in float16.
 
-        A row is held to its checksum when it is first read.
+        Their shape is (len(rows),R,S,C), or (len(rows),N,C) with zeros after an image's regions. A
+        row is compared with its checksum when it is first read.
         """
-        places = (range(len(self.images))[row] for row in rows)  # which may count from the end
-        features = [self._features[self._starts[at] : self._starts[at + 1]] for at in places]
+        indices = (range(len(self.images))[row] for row in rows)  # which may count from the end
+        features = [self._features[self._starts[i] : self._starts[i + 1]] for i in indices]
         for row, grid in zip(rows, features, strict=True):
-            if (crc32 := self._unchecked[row]) is not None and zlib.crc32(grid.data) != crc32:
+            crc32 = self._unchecked_crc32s[row]
+            if crc32 is not None and zlib.crc32(grid.data) != crc32:
                 raise UserError(
                     f"{self.folder / layout.FEATURES} is damaged: the features of "
                     f"{self.images[row].file} do not match their checksum. Copy the folder "
                     "again, or prepare it anew"
                 )
-            self._unchecked[row] = None
+            self._unchecked_crc32s[row] = None
         return stacked(features) if features else torch.empty(0, *self.feature_shape).half()
 
     def regions(self, row: int) -> list[Region]:
-        """Those above the threshold, in fractions of the backbone's input. There may be none."""
+        """Returns an image's regions above the threshold, in fractions of the backbone's input."""
         if self.region_spec is None:
             raise UserError(
                 f"{self.folder} has no regions. Prepare it with --regions FILE or --regions detect"
@@ -131,35 +131,36 @@ class Data:
             return parse_stored(line.tobytes(), list[Region])
 
     def regions_in(self, row: int, window: Box) -> list[Region]:
-        """What another crop of the image leaves of `regions`, in fractions of that crop."""
+        """Returns the `regions` that another crop leaves, in fractions of that crop."""
         to_image = self.preprocessing.box_to_image
         return regions_within((r._replace(box=to_image(r.box)) for r in self.regions(row)), window)
 
     def path(self, row: int) -> Path:
-        """Of the file that holds the image: its own, or this folder's copy of embedded images.
+        """Returns the file that holds an image: its own, or this folder's `images.bin`.
 
-        With your own features, that of their file.
+        With your own features, it is their file.
         """
         if self._spans[row]:
             return self.folder / layout.EMBEDDED
         return self.image_folder / self.images[row].file
 
     def content(self, row: int) -> Content:
-        """What identifies the image, as far as this folder's format version records it."""
+        """Returns an image's digest and fingerprint, if the folder's format version has them."""
         return Content(self.digests[row] if self.digests else None, self._fingerprints[row])
 
     def image(self, row: int) -> Image.Image:
-        """The picture itself, upright and in RGB. Another one under its name is refused."""
-        image = load_image(self._source(row))
+        """Loads a picture, upright and in RGB. Another one under its name is refused."""
+        image = load_image(self._checked_source(row))
         if self.sizes[row] not in (None, (image.height, image.width)):  # all that version 2 has
-            raise self._replaced(row)
+            raise self._replaced_error(row)
         return image
 
     def check_image(self, row: int) -> None:
         """Raises UserError if the image's bytes are missing, or are not the prepared ones."""
-        self._source(row)
+        self._checked_source(row)
 
-    def _source(self, row: int) -> Path | EmbeddedImage:
+    def _checked_source(self, row: int) -> Path | EmbeddedImage:
+        """Returns what `load_image` takes for a row, after checking its digest."""
         source: Path | EmbeddedImage
         source = path = self.path(row)
         if span := self._spans[row]:
@@ -171,26 +172,26 @@ class Data:
             if self.digests and sha256_of_image(source) != self.digests[row]:
                 if span:
                     raise ValueError(f"{self.images[row].file} does not match its digest")
-                raise self._replaced(row)
+                raise self._replaced_error(row)
         return source
 
-    def _replaced(self, row: int) -> UserError:
+    def _replaced_error(self, row: int) -> UserError:
         return UserError(
             f"{self.path(row)} is not the picture that {self.folder} was prepared from: it was "
             "replaced or edited"
         )
 
     def pixels(self, row: int) -> np.ndarray:
-        """The backbone's input, from the image's file."""
+        """Computes the backbone's input from an image's file."""
         return self.preprocessing.apply(self.image(row))
 
     def augmented(self, row: int, random: np.random.Generator) -> tuple[np.ndarray, list[Region]]:
-        """As `pixels`, but from a random crop, with any regions in fractions of that crop."""
+        """Returns the `pixels` of a random crop, and any regions in fractions of that crop."""
         pixels, window = self.preprocessing.augment(self.image(row), random)
         return pixels, self.regions_in(row, window) if self.region_spec else []
 
     def backbone_state(self) -> dict[str, Tensor] | None:
-        """The `state` for Backbone, where its weights came from a user's file."""
+        """Returns the `state` for Backbone, if the folder has a copy of its weights."""
         if not (self.backbone and self.backbone.weights_sha256):
             return None
         return read_safetensors(self.folder / layout.WEIGHTS)
@@ -210,7 +211,7 @@ def _read_records(path: Path, count: int) -> list[layout.ImageRecord]:
 
 
 def _map_lines(path: Path, count: int) -> tuple[np.ndarray, list[int]]:
-    """A file's bytes, and the offsets before and after each of its `count` lines."""
+    """Maps a file, and returns its bytes and the offsets around each of its `count` lines."""
     with reporting_damage(path), path.open("rb") as file:
         lengths = (len(line) for line in file if line.endswith(b"\n"))
         starts = list(itertools.accumulate(lengths, initial=0))

@@ -1,4 +1,4 @@
-"""A user's own features: one file an image, with a grid (R,S,C) or with regions (N,C)."""
+"""Reads a user's own features: one file an image, with a grid (R,S,C) or with regions (N,C)."""
 
 import dataclasses
 import os
@@ -23,12 +23,12 @@ FeatureSource = StrPath | np.ndarray | Tensor
 SUFFIXES = (".npy", ".npz", ".safetensors")
 KINDS = ".npy, .npz or .safetensors"
 MAX_BYTES = 2**30  # of one image's array
-_KEYS = ("features", "feature", "feats", "feat", "x")  # of the array, in a file that has several
-_HALF = np.finfo(np.float16)
+_ARRAY_KEYS = ("features", "feature", "feats", "feat", "x")  # in a file with several arrays
+_FLOAT16 = np.finfo(np.float16)
 
 
-class UnusableError(UserError):
-    """A fault of one file alone. Any other UserError is likely to be that of all the files."""
+class UnusableFileError(UserError):
+    """Reports a fault of one file alone. Any other UserError is likely to hold for all files."""
 
 
 def is_feature_file(path: StrPath) -> bool:
@@ -36,9 +36,9 @@ def is_feature_file(path: StrPath) -> bool:
 
 
 def load_features(source: FeatureSource) -> np.ndarray:
-    """(R,S,C), or (N,C) up to the last row that is not zeros; in float16."""
+    """Loads features in float16: (R,S,C), or (N,C) up to the last row that is not zeros."""
     if isinstance(source, np.ndarray | Tensor):
-        return _as_stored(source, "an array")
+        return _to_stored_form(source, "an array")
     if not (isinstance(source, str | os.PathLike) and is_feature_file(source)):
         name = source if isinstance(source, str | os.PathLike) else f"a {type(source).__name__}"
         raise UserError(
@@ -46,15 +46,15 @@ def load_features(source: FeatureSource) -> np.ndarray:
             f"take photographs: make their features in the same way, as {KINDS}"
         )
     try:
-        array = _read(Path(source))
+        array = _read_array(Path(source))
     except UserError:
         raise
     except Exception as error:  # on a damaged file, the three readers raise nearly every kind
-        raise UnusableError(f"cannot read {source}: {short_message(error)}") from error
-    return _as_stored(array, str(source))
+        raise UnusableFileError(f"cannot read {source}: {short_message(error)}") from error
+    return _to_stored_form(array, str(source))
 
 
-def _read(path: Path) -> np.ndarray | Tensor:
+def _read_array(path: Path) -> np.ndarray | Tensor:
     check_size(str(path), path.stat().st_size, MAX_BYTES)
     if path.suffix.lower() == ".safetensors":
         with safetensors.safe_open(path, "pt") as file:
@@ -70,7 +70,7 @@ def _read(path: Path) -> np.ndarray | Tensor:
 
 
 def _choose_key(keys: Sequence[str], path: Path) -> str:
-    known = keys if len(keys) == 1 else [key for key in keys if key.lower() in _KEYS]
+    known = keys if len(keys) == 1 else [key for key in keys if key.lower() in _ARRAY_KEYS]
     if len(known) != 1:
         raise UserError(
             f"{path} holds the arrays {first_few(keys) or 'none'}. Save the features alone, or "
@@ -79,18 +79,19 @@ def _choose_key(keys: Sequence[str], path: Path) -> str:
     return known[0]
 
 
-def _as_stored(array: np.ndarray | Tensor, name: str) -> np.ndarray:
+def _to_stored_form(array: np.ndarray | Tensor, name: str) -> np.ndarray:
+    """Checks features, and converts them to the shape and precision that DATA stores."""
     if isinstance(array, Tensor):  # NumPy has no bfloat16
         array = (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
     if array.dtype.kind not in "fiub":
         raise UserError(f"{name} holds {array.dtype}, and features must be real numbers")
-    array = _laid_out(array, name)
+    array = _to_grid_or_regions(array, name)
     if not np.isfinite(array).all():
-        raise UnusableError(f"{name} holds NaN or infinity")
+        raise UnusableFileError(f"{name} holds NaN or infinity")
     if not array.any():
-        raise UnusableError(f"{name} holds no features: it is empty, or all zeros")
+        raise UnusableFileError(f"{name} holds no features: it is empty, or all zeros")
     peak = max(float(array.max()), -float(array.min()))
-    if not float(_HALF.smallest_normal) <= peak <= float(_HALF.max):
+    if not float(_FLOAT16.smallest_normal) <= peak <= float(_FLOAT16.max):
         raise UserError(
             f"the largest value in {name} is {peak:.3g}, which half precision cannot hold. Scale "
             "all the features by one factor, to about 1"
@@ -99,7 +100,8 @@ def _as_stored(array: np.ndarray | Tensor, name: str) -> np.ndarray:
     return array[: np.flatnonzero(array.any(1))[-1] + 1] if array.ndim == 2 else array
 
 
-def _laid_out(array: np.ndarray, name: str) -> np.ndarray:
+def _to_grid_or_regions(array: np.ndarray, name: str) -> np.ndarray:
+    """Reshapes features to (R,S,C) or (N,C), and refuses any other layout."""
     if array.ndim == 4 and len(array) == 1:  # a batch of one
         array = array[0]
     if array.ndim == 1:
@@ -119,9 +121,9 @@ def _laid_out(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def is_same_kind(shape: Sequence[int], other: Sequence[int]) -> bool:
-    """Whether one model reads both. Regions may differ in number."""
-    varying = len(shape) == len(other) == 2
-    return tuple(shape[varying:]) == tuple(other[varying:])
+    """Tells whether one model reads features of both shapes. Regions may differ in number."""
+    are_regions = len(shape) == len(other) == 2
+    return tuple(shape[are_regions:]) == tuple(other[are_regions:])
 
 
 def describe_shape(shape: Sequence[int]) -> str:
@@ -129,16 +131,16 @@ def describe_shape(shape: Sequence[int]) -> str:
 
 
 def stacked(features: Sequence[np.ndarray]) -> Tensor:
-    """A batch of one kind, in which regions are padded with rows of zeros."""
-    batch = np.zeros((len(features), *max(own.shape for own in features)), np.float16)
-    for padded, own in zip(batch, features, strict=True):
-        padded[: len(own)] = own
+    """Stacks features into a batch, and pads regions with rows of zeros."""
+    batch = np.zeros((len(features), *max(array.shape for array in features)), np.float16)
+    for padded, array in zip(batch, features, strict=True):
+        padded[: len(array)] = array
     return torch.from_numpy(batch)
 
 
 def find_feature_files(paths: Iterable[Path]) -> list[Path]:
-    """Files as they are, and the files of features anywhere under a folder."""
-    found = []
+    """Lists the files among `paths`, and the files of features anywhere under the folders."""
+    feature_files = []
     for path in paths:
         if not path.exists():
             raise UserError(f"there is no file or folder {path}")
@@ -148,14 +150,14 @@ def find_feature_files(paths: Iterable[Path]) -> list[Path]:
                 f"{path} holds no {KINDS} file. A model that was trained on your own features "
                 "cannot take photographs"
             )
-        found += files
-    return found
+        feature_files += files
+    return feature_files
 
 
 def locate_features(
     images: list[CaptionedImage], folder: Path
 ) -> tuple[list[CaptionedImage], list[CaptionedImage]]:
-    """The images under the names of their files of features, and those that have none.
+    """Returns the images, renamed to their files of features, and the images that have none.
 
     An image without an id gets its COCO number or its own name as one, for results files.
     """
@@ -164,35 +166,35 @@ def locate_features(
     files: dict[str, str] = {}  # by the path without its suffixes
     for path in filter(is_feature_file, files_under(folder)):
         file = path.relative_to(folder).as_posix()
-        if (other := files.setdefault(_bare(file), file)) != file:
+        if (other := files.setdefault(_strip_suffixes(file), file)) != file:
             raise UserError(f"{folder} has both {other} and {file} for one image. Keep one")
     # With one suffix for all, so that the index takes no other part of a name for one.
-    index, names = NameIndex([f"{bare}.npy" for bare in files], by_id=True), list(files.values())
+    index, names = NameIndex([f"{stem}.npy" for stem in files], by_id=True), list(files.values())
     owners: dict[int, CaptionedImage] = {}
     missing = []
     for image in images:
-        if (at := index.find(f"{_bare(image.file)}.npy")) is None:
+        if (position := index.find(f"{_strip_suffixes(image.file)}.npy")) is None:
             missing.append(image)
-        elif (other_image := owners.setdefault(at, image)) is not image:
+        elif (other_image := owners.setdefault(position, image)) is not image:
             raise UserError(
-                f"{folder / names[at]} fits both {other_image.file} and {image.file}. Give each "
-                "image a name, or a folder, of its own"
+                f"{folder / names[position]} fits both {other_image.file} and {image.file}. "
+                "Give each image a name, or a folder, of its own"
             )
     if 2 * len(missing) > len(images):
         raise UserError(
             f"{len(missing)} of {len(images)} images have no features, such as "
-            f"{folder / _bare(missing[0].file)}.npy. Check --features: it takes one {KINDS} file "
-            "an image, named after it"
+            f"{folder / _strip_suffixes(missing[0].file)}.npy. Check --features: it takes one "
+            f"{KINDS} file an image, named after it"
         )
-    found = [
-        dataclasses.replace(image, file=names[at], id=image_id(image.file, image.id))
-        for at, image in owners.items()
+    located = [
+        dataclasses.replace(image, file=names[position], id=image_id(image.file, image.id))
+        for position, image in owners.items()
     ]
-    return found, missing
+    return located, missing
 
 
-def _bare(name: str) -> str:
-    """a.jpg, a.npy and a.jpg.npy are all a."""
+def _strip_suffixes(name: str) -> str:
+    """Strips the suffixes, so that a.jpg, a.npy and a.jpg.npy all become a."""
     for suffixes in (SUFFIXES, IMAGE_SUFFIXES):
         if (suffix := PurePosixPath(name).suffix).lower() in suffixes:
             name = name.removesuffix(suffix)

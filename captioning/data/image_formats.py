@@ -1,4 +1,4 @@
-"""Knows the formats of pictures: those that can be decoded here, and what the others need."""
+"""Lists the picture formats that can be decoded here, and what the others need."""
 
 import contextlib
 import importlib
@@ -12,9 +12,9 @@ from PIL import Image
 
 class _Format(NamedTuple):
     name: str
-    cure: str
+    remedy: str
     suffixes: str
-    start: bytes  # a pattern for the first bytes of a file
+    signature: bytes  # a pattern for the first bytes of a file
 
 
 _OTHER_FORMATS = (
@@ -33,7 +33,7 @@ _OTHER_FORMATS = (
     _Format("SVG", "Convert it to JPEG or PNG", ".svg", rb"<svg\s"),
 )
 _BY_SUFFIX = {suffix: kind for kind in _OTHER_FORMATS for suffix in kind.suffixes.split()}
-_BEYOND_PILLOW = _BY_SUFFIX.keys() - Image.registered_extensions().keys()
+_NOT_IN_PILLOW = _BY_SUFFIX.keys() - Image.registered_extensions().keys()
 
 with contextlib.suppress(ImportError):
     importlib.import_module("pillow_heif").register_heif_opener()
@@ -42,30 +42,32 @@ with contextlib.suppress(ImportError):
 
 # Pillow identifies the others, and leaves decoding them to other programs. MPO is a kind of JPEG.
 FORMATS = {*Image.OPEN, "MPO"} - {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
-_DECODED = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
-_UNDECODED = _BY_SUFFIX.keys() - _DECODED
-SUFFIXES = _DECODED | _UNDECODED  # a picture that cannot be decoded is reported, and not missing
+_DECODABLE = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
+_UNDECODABLE = _BY_SUFFIX.keys() - _DECODABLE
+SUFFIXES = _DECODABLE | _UNDECODABLE  # an undecodable picture is reported as such, not as missing
 
 
 def suffix_of(name: str) -> str:
     return PurePosixPath(name).suffix.lower()
 
 
-def missing_decoder(name: str, start: bytes) -> str | None:
-    """Names the format of a file that nothing here decodes, and the cure, for a message."""
-    by_content = (kind for kind in _OTHER_FORMATS if re.match(kind.start, start, re.DOTALL))
-    kind = next(by_content, None) or _BY_SUFFIX.get(suffix_of(name))
-    if kind is None or kind.suffixes.split()[0] not in _UNDECODED:
+def missing_decoder(name: str, head: bytes) -> str | None:
+    """Names the format of a file that nothing here decodes, and the remedy, for a message."""
+    by_content = (known for known in _OTHER_FORMATS if re.match(known.signature, head, re.DOTALL))
+    known = next(by_content, None) or _BY_SUFFIX.get(suffix_of(name))
+    if known is None or known.suffixes.split()[0] not in _UNDECODABLE:
         return None
-    return f"its format is {kind.name}, which Pillow does not decode. {kind.cure}"
+    return f"its format is {known.name}, which Pillow does not decode. {known.remedy}"
 
 
 def pictures_among(names: Sequence[str]) -> list[str]:
     """Keeps the names of pictures. Of a.cr2 or a.heic beside a.jpg, the JPEG stands for both."""
     pictures = {name: suffix for name in names if (suffix := suffix_of(name)) in SUFFIXES}
-    usual = {name.rpartition(".")[0] for name, s in pictures.items() if s not in _BEYOND_PILLOW}
+    decodable_stems = {
+        name.rpartition(".")[0] for name, suffix in pictures.items() if suffix not in _NOT_IN_PILLOW
+    }
     return [
         name
         for name, suffix in pictures.items()
-        if suffix not in _BEYOND_PILLOW or name.rpartition(".")[0] not in usual
+        if suffix not in _NOT_IN_PILLOW or name.rpartition(".")[0] not in decodable_stems
     ]

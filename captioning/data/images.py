@@ -20,9 +20,9 @@ from gridlstm.captioning.files import StrPath, read_span
 ImageSource = StrPath | Image.Image
 
 MAX_PIXELS = 170_000_000  # just under where Pillow refuses a file
-_ORIENTATION = "gridlstm.orientation"  # in a loaded image's `info`: the EXIF turn that was undone
-_HOLDS_ORIENTATION = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
-_TURNS = {
+_ORIENTATION_KEY = "gridlstm.orientation"  # in a loaded image's `info`: the turn that was undone
+_KEYS_WITH_ORIENTATION = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -31,13 +31,13 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_HEADER = 32  # bytes that tell a file's format
-_MAX_REREAD = 256_000_000  # bytes of a file that failed to decode
+_HEADER_BYTES = 32  # bytes that tell a file's format
+_MAX_REREAD_BYTES = 256_000_000  # bytes of a file that failed to decode
 
 
 @dataclasses.dataclass(frozen=True)
 class EmbeddedImage:
-    """An image inside another file. Its path, such as 0.tar/a.jpg, only names it."""
+    """Stands for an image inside another file. Its path, such as 0.tar/a.jpg, only names it."""
 
     path: Path
     read: Callable[[], bytes]
@@ -53,20 +53,20 @@ class EmbeddedImage:
 
 
 def is_image(file: Path) -> bool:
-    """By its suffix, so that a broken image is reported, or else by its header."""
+    """Tells an image by its suffix, so that a broken one is reported, or else by its header."""
     if file.suffix.lower() in SUFFIXES or not file.is_file():  # a pipe can be read only once
         return True
     try:
         with Image.open(file) as opened:
             return opened.format in FORMATS
     except Image.UnidentifiedImageError:
-        return bool(missing_decoder(file.name, read_span(file, 0, _HEADER)))
+        return bool(missing_decoder(file.name, read_span(file, 0, _HEADER_BYTES)))
     except Exception as error:  # as in `load_image`
         return isinstance(error, Image.DecompressionBombError)
 
 
 def load_image(source: ImageSource) -> Image.Image:
-    """Upright and in RGB, with white behind what is transparent."""
+    """Decodes an image, upright and in RGB, with white behind what is transparent."""
     if not isinstance(source, str | os.PathLike | Image.Image):
         raise TypeError(f"an image must be a path or a PIL image; got {type(source).__name__}")
     try:
@@ -74,11 +74,11 @@ def load_image(source: ImageSource) -> Image.Image:
             return _to_rgb(source)
         return _decode(io.BytesIO(source.read()) if isinstance(source, EmbeddedImage) else source)
     except Exception as error:  # on a damaged file, Pillow's decoders raise nearly every kind
-        content = _content(source)
-        bare, exif = without_metadata(content)
-        if bare != content:
+        content = _reread(source)
+        stripped, exif = without_metadata(content)
+        if stripped != content:
             with contextlib.suppress(Exception):  # the first error is the one to report
-                return _decode(io.BytesIO(bare), exif)
+                return _decode(io.BytesIO(stripped), exif)
         cause = missing_decoder(str(source), content) if content else None
         if not cause and isinstance(error, Image.UnidentifiedImageError):
             raise UserError(f"{source} is not an image of a known format") from error
@@ -86,14 +86,14 @@ def load_image(source: ImageSource) -> Image.Image:
         raise UserError(f"cannot read {source}: {cause}") from error
 
 
-def _content(source: ImageSource) -> bytes:
-    """Reads a source's bytes again, or gives none where that cannot be done."""
+def _reread(source: ImageSource) -> bytes:
+    """Reads a source's bytes again, or returns no bytes where that cannot be done."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(source, EmbeddedImage):
             return source.read()
         if not isinstance(source, Image.Image) and Path(source).is_file():  # and not a pipe
             with Path(source).open("rb") as file:
-                return file.read(min(os.fstat(file.fileno()).st_size, _MAX_REREAD))
+                return file.read(min(os.fstat(file.fileno()).st_size, _MAX_REREAD_BYTES))
     return b""
 
 
@@ -104,35 +104,36 @@ def _decode(file: StrPath | io.BytesIO, exif: bytes = b"") -> Image.Image:
 
 
 def _to_rgb(image: Image.Image, exif: bytes = b"") -> Image.Image:
+    """Loads an opened image's pixels, turns them upright, and converts them to RGB."""
     if not 0 < image.width * image.height <= MAX_PIXELS:  # known from the header alone
         raise ValueError(
             f"it has {image.width}x{image.height} pixels, and the limit is {MAX_PIXELS:,}"
         )
     # Pillow turns a TIFF as it loads it, and then forgets the tag.
-    undone = image.info.get(_ORIENTATION) or getattr(image, "tag_v2", {}).get(
-        ExifTags.Base.Orientation
-    )
+    tiff_orientation = getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation)
+    earlier_orientation = image.info.get(_ORIENTATION_KEY) or tiff_orientation
     image.load()
     if exif:
         image.info["exif"] = exif
     # Not ImageOps.exif_transpose, which writes every tag anew and fails on a broken one.
-    if (orientation := orientation_of(image)) in _TURNS:
-        image = image.transpose(_TURNS[orientation])
+    if (orientation := orientation_of(image)) in _TRANSPOSES:
+        image = image.transpose(_TRANSPOSES[orientation])
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(np.asarray(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
-    image.info = {key: value for key, value in image.info.items() if key not in _HOLDS_ORIENTATION}
-    image.info[_ORIENTATION] = undone or orientation
+    image.info = {k: v for k, v in image.info.items() if k not in _KEYS_WITH_ORIENTATION}
+    image.info[_ORIENTATION_KEY] = earlier_orientation or orientation
     return image
 
 
 def _to_eight_bits(samples: np.ndarray) -> Image.Image:
-    """Scales what Pillow would clip. A file does not say how many of its bits a sensor filled.
+    """Scales samples to 8 bits, where Pillow would clip them.
 
-    White is the top of the least even depth, from 8 bits, that holds the samples, or 1 for
-    fractions. Signed samples are stretched from the least to the greatest.
+    A file does not say how many of its bits a sensor filled. White is the top of the least even
+    depth, from 8 bits, that holds the samples, or 1 for fractions. Signed samples are stretched
+    from the least to the greatest.
     """
     values = np.nan_to_num(samples.astype(np.float32), posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
@@ -147,14 +148,14 @@ def _to_eight_bits(samples: np.ndarray) -> Image.Image:
 
 
 def stored_size(image: Image.Image) -> tuple[int, int]:
-    """Height and width of a loaded image as its file has it, before it was put upright."""
-    turned = image.info.get(_ORIENTATION) in (5, 6, 7, 8)
+    """Returns a loaded image's height and width in its file, before it was put upright."""
+    turned = image.info.get(_ORIENTATION_KEY) in (5, 6, 7, 8)
     return (image.width, image.height) if turned else (image.height, image.width)
 
 
 def upright_box(box: Box, image: Image.Image) -> Box:
     """Turns a box in fractions of the stored image as `load_image` turned the image."""
-    orientation = image.info.get(_ORIENTATION)
+    orientation = image.info.get(_ORIENTATION_KEY)
     x0, y0, x1, y1 = box
     if orientation in (5, 6, 7, 8):
         x0, y0, x1, y1 = y0, x0, y1, x1

@@ -1,4 +1,4 @@
-"""The files of a DATA folder, and the schemas of their JSON. docs/formats.md describes them."""
+"""Names the files of a DATA folder, and defines their JSON. docs/formats.md describes them."""
 
 from typing import Annotated, Literal
 
@@ -23,7 +23,7 @@ FeatureShape = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=2, max_le
 
 
 class DataManifest(msgspec.Struct):
-    """data.json. A field that a later version added has a default."""
+    """Defines data.json. A field that a later version added has a default."""
 
     images: Positive
     feature_shape: FeatureShape
@@ -34,7 +34,7 @@ class DataManifest(msgspec.Struct):
 
 
 class ImageRecord(msgspec.Struct, omit_defaults=True):
-    """A line of images.jsonl. A field that a later version added has a default."""
+    """Defines a line of images.jsonl. A field that a later version added has a default."""
 
     file: str
     captions: list[str]
@@ -49,13 +49,13 @@ class ImageRecord(msgspec.Struct, omit_defaults=True):
 
 
 class Progress(msgspec.Struct):
-    """unfinished.json."""
+    """Defines unfinished.json."""
 
     plan: str  # a digest of all that decides the folder's content
 
 
 class Batch(msgspec.Struct):
-    """A line of unfinished.jsonl."""
+    """Defines a line of unfinished.jsonl."""
 
     images: Count
     unreadable: list[str]  # the reason for each of its other images

@@ -1,4 +1,4 @@
-"""Finds the files that a source's names mean."""
+"""Finds the image files that a source's names refer to."""
 
 import dataclasses
 import functools
@@ -16,71 +16,73 @@ from gridlstm.captioning.files import files_under
 
 
 def locate(
-    images: list[CaptionedImage], own: Path, given: Path | None
+    images: list[CaptionedImage], source_folder: Path, image_folder: Path | None
 ) -> tuple[Path, list[CaptionedImage], list[CaptionedImage]]:
-    """The folder that has most of the images, those under their real names, and those it lacks.
+    """Finds the folder that has most of the images.
 
-    `own` is the source's folder, and `given` is from --images.
+    Returns it, the images that it has under their files' real names, and those that it lacks.
+    `image_folder` is from --images.
     """
-    given = given or own
-    if not given.is_dir():
-        raise UserError(f"there is no folder of images {given}")
-    absent: list[CaptionedImage] = []
-    for folder, files in _attempts(images, own, given):
+    image_folder = image_folder or source_folder
+    if not image_folder.is_dir():
+        raise UserError(f"there is no folder of images {image_folder}")
+    first_missing: list[CaptionedImage] = []
+    for folder, files in _candidate_locations(images, source_folder, image_folder):
         pairs = list(zip(images, files, strict=True))
         missing = [image for image, file in pairs if not file]
         if 2 * len(missing) <= len(images):
-            return folder, [dataclasses.replace(i, file=file) for i, file in pairs if file], missing
-        absent = absent or missing
-    count, example = f"{len(absent)} of {len(images)} images", absent[0].file
+            located = [dataclasses.replace(image, file=file) for image, file in pairs if file]
+            return folder, located, missing
+        first_missing = first_missing or missing
+    count, example = f"{len(first_missing)} of {len(images)} images", first_missing[0].file
     if is_address(example):
         raise UserError(f"{count} are addresses, such as {example}. {DOWNLOAD_FIRST}")
-    if example == str(absent[0].id) and not is_image_name(example):
+    if example == str(first_missing[0].id) and not is_image_name(example):
         raise UserError(
             f"{count} are missing: they have only ids, such as {example}, and no single picture "
-            f"under {given} has that as its name, or in a COCO name. Check --images"
+            f"under {image_folder} has that as its name, or in a COCO name. Check --images"
         )
-    raise UserError(f"{count} are missing, such as {given / example}. Check --images")
+    raise UserError(f"{count} are missing, such as {image_folder / example}. Check --images")
 
 
-def _attempts(
-    images: list[CaptionedImage], own: Path, given: Path
+def _candidate_locations(
+    images: list[CaptionedImage], source_folder: Path, image_folder: Path
 ) -> Iterator[tuple[Path, Iterator[str | None]]]:
     """Yields a folder and each image's file, for each way in which the names may be meant."""
     names = [image.file for image in images]
-    yield given, _find_files(given, names)
-    if own.resolve().is_relative_to(given.resolve()):  # as Hugging Face means them
-        yield own, _find_files(own, names)
+    yield image_folder, _find_files(image_folder, names)
+    if source_folder.resolve().is_relative_to(image_folder.resolve()):  # as Hugging Face means them
+        yield source_folder, _find_files(source_folder, names)
     originals = [*map(original_name, names)]
     # Karpathy's folders, or another machine's, may be gone.
-    for tried in (originals, _bare(names), _bare(originals)):
-        if tried != names and len(set(tried)) == len(tried):
-            yield given, _find_files(given, tried)
-    if any(keys := [*map(_id_of, images)]):
-        files = pictures_among([file.relative_to(given).as_posix() for file in files_under(given)])
-        index = NameIndex(files, by_id=True)
-        places = (index.find(key) if key else None for key in keys)
-        yield given, (None if at is None else files[at] for at in places)
+    for variant in (originals, _base_names(names), _base_names(originals)):
+        if variant != names and len(set(variant)) == len(variant):
+            yield image_folder, _find_files(image_folder, variant)
+    if any(ids := [*map(_id_if_unnamed, images)]):
+        paths = [file.relative_to(image_folder).as_posix() for file in files_under(image_folder)]
+        index = NameIndex(files := pictures_among(paths), by_id=True)
+        positions = (index.find(image_id) if image_id else None for image_id in ids)
+        yield image_folder, (None if i is None else files[i] for i in positions)
 
 
-def _bare(names: list[str]) -> list[str]:
+def _base_names(names: list[str]) -> list[str]:
     return [re.split(r"[/\\]", name)[-1] for name in names]
 
 
-def _id_of(image: CaptionedImage) -> str | None:
-    """Gives the id of an image that has no file's name. Beside one, it could find a stranger."""
+def _id_if_unnamed(image: CaptionedImage) -> str | None:
+    """Returns the id of an image without a file name. Beside a name, an id could mislead."""
     if is_address(image.file):
         return None if image.id is None else str(image.id)
     return None if is_image_name(image.file) else image.file
 
 
 def _find_files(folder: Path, names: Sequence[str]) -> Iterator[str | None]:
-    """Each name's file, which may differ from it in case or slashes, or have a suffix more."""
+    """Yields each name's file, which may differ from it in case or slashes, or add a suffix."""
 
     @functools.cache
-    def listing(inner: PurePosixPath) -> tuple[list[str], NameIndex]:
+    def list_folder(subfolder: PurePosixPath) -> tuple[list[str], NameIndex]:
         try:
-            files = pictures_among([path.name for path in (folder / inner).iterdir()])
+            files = pictures_among([path.name for path in (folder / subfolder).iterdir()])
         except (OSError, ValueError):
             files = []
         return files, NameIndex(files)
@@ -91,6 +93,6 @@ def _find_files(folder: Path, names: Sequence[str]) -> Iterator[str | None]:
             yield name
             continue
         wanted = PurePosixPath(name.replace("\\", "/"))
-        files, index = listing(wanted.parent)
-        at = index.find(wanted.name)
-        yield None if at is None else str(wanted.parent / files[at])
+        files, index = list_folder(wanted.parent)
+        position = index.find(wanted.name)
+        yield None if position is None else str(wanted.parent / files[position])

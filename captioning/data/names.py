@@ -11,17 +11,17 @@ from gridlstm.captioning.data.image_formats import SUFFIXES
 Id = int | str | None  # a source's own number or key for an image
 
 # The end of an image's name. One in Flickr8k has ".1" after it, and token files add "#n".
-_ENDINGS = "|".join(sorted(suffix[1:] for suffix in SUFFIXES))
+_SUFFIX_PATTERN = "|".join(sorted(suffix[1:] for suffix in SUFFIXES))
 NUMBERING = r"(?:#[a-z]+)?#\d+"
-NAME_END = rf"\.(?:(?:{_ENDINGS})(?:\.\d+)?(?:{NUMBERING})?|\w+{NUMBERING})"
+NAME_END = rf"\.(?:(?:{_SUFFIX_PATTERN})(?:\.\d+)?(?:{NUMBERING})?|\w+{NUMBERING})"
 _IMAGE_NAME = re.compile(rf"{NAME_END}\Z", re.IGNORECASE)
-_MAX_END = 64  # characters; only so many need be searched
+_MAX_NAME_END = 64  # characters; only so many need be searched
 _COCO_STEM = re.compile(r"(?:coco_[a-z]+[0-9]{4}_)?([0-9]{12})")
 _MAX_LISTED = 5
 
 
 def is_image_name(text: str) -> bool:
-    return bool(_IMAGE_NAME.search(text, max(len(text) - _MAX_END, 1)))
+    return bool(_IMAGE_NAME.search(text, max(len(text) - _MAX_NAME_END, 1)))
 
 
 def is_address(text: str) -> bool:
@@ -29,36 +29,36 @@ def is_address(text: str) -> bool:
 
 
 def name_key(name: str) -> str:
-    """The same for the spellings of a path that Windows or macOS take for one file."""
+    """Normalizes a path, so that spellings which Windows or macOS take for one file are equal."""
     return unicodedata.normalize("NFC", name.strip().replace("\\", "/").casefold())
 
 
 def whole_id(value: Any) -> Id:
-    """An image's id: a number if it is one, even after a spreadsheet made it 7.0 or "7"."""
+    """Normalizes an id: a number becomes an int, even if a spreadsheet made it 7.0 or "7"."""
     text = str(value).strip() if type(value) in (int, float, str) else ""
-    whole = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0*)?", text)
-    return int(whole[1]) if whole else text or None
+    match = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0*)?", text)
+    return int(match[1]) if match else text or None
 
 
 def coco_id(file: str) -> int | None:
-    """The id in a name such as COCO_val2014_000000391895.jpg or 000000391895.jpg."""
+    """Returns the id in a name such as COCO_val2014_000000391895.jpg or 000000391895.jpg."""
     match = _COCO_STEM.fullmatch(PurePosixPath(name_key(file)).stem)
     return int(match[1]) if match else None
 
 
-def image_id(file: str, given: Id = None) -> int | str:
-    """The caption file's id for an image, or else the one in a COCO name, or else the name."""
-    return next(key for key in (given, coco_id(file), file) if key is not None)
+def image_id(file: str, listed_id: Id = None) -> int | str:
+    """Returns the caption file's id for an image, or else a COCO name's, or else the name."""
+    return next(key for key in (listed_id, coco_id(file), file) if key is not None)
 
 
 def path_tails(name: str) -> list[str]:
-    """The path, then the same without its first folder, and so on to the file's name."""
+    """Returns a path, then the same without its first folder, and so on to the file's name."""
     parts = [part for part in name_key(name).split("/") if part not in ("", ".")]
-    return ["/".join(parts[at:]) for at in range(len(parts))]
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def short_names(file: str) -> list[str]:
-    """All that may stand for a file, the most telling first: its tails, then its stem."""
+    """Returns the names that may stand for a file, the most telling first: tails, then stem."""
     tails = path_tails(file)
     return tails + [PurePosixPath(name).stem for name in tails[-1:]]
 
@@ -71,40 +71,41 @@ class NameIndex:
     """
 
     def __init__(self, files: Sequence[str], *, by_id: bool = False) -> None:
-        self._exact = {file: at for at, file in enumerate(files)}
+        self._exact = {file: index for index, file in enumerate(files)}
         self._paths = unique_places(path_tails(file)[:1] for file in files)
         self._ends = unique_places(map(short_names, files))
-        self._ids = unique_places(map(_numbers, files)) if by_id else {}
+        self._ids = unique_places(map(_ids_of, files)) if by_id else {}
 
     def find(self, name: str) -> int | None:
-        """Its place among the files."""
+        """Returns the index of the file that a name fits, or None."""
         if name in self._exact:
             return self._exact[name]
-        whole, *tails = path_tails(name) or [""]
-        tries = [(self._paths, whole), (self._ends, whole), *((self._paths, t) for t in tails)]
-        for places, key in tries:
-            if key in places:
-                return places[key]
+        path, *tails = path_tails(name) or [""]
+        lookups = [(self._paths, path), (self._ends, path)]
+        lookups += [(self._paths, tail) for tail in tails]
+        for table, key in lookups:
+            if key in table:
+                return table[key]
         if tails and tails[-1] in self._ends:  # the same name in another folder
             return None
-        return self._ids.get(coco_id(name) or whole_id(whole)) if self._ids else None
+        return self._ids.get(coco_id(name) or whole_id(path)) if self._ids else None
 
 
 def unique_places(keys: Iterable[Iterable[object]]) -> dict[object, int | None]:
-    """Each key's place, or None for a key that is in several."""
-    places: dict[object, int | None] = {}
-    for at, own in enumerate(keys):
-        for key in set(own) - {None}:
-            places[key] = None if key in places else at
-    return places
+    """Maps each key to the index of the item that has it, or to None if several do."""
+    indices: dict[object, int | None] = {}
+    for index, item_keys in enumerate(keys):
+        for key in set(item_keys) - {None}:
+            indices[key] = None if key in indices else index
+    return indices
 
 
-def _numbers(file: str) -> list[object]:
+def _ids_of(file: str) -> list[object]:
     return [coco_id(file), *map(whole_id, short_names(file)[-1:])]
 
 
 def first_few(names: Iterable[object]) -> str:
-    """The first few, for a message."""
+    """Formats the first few names, and a count of the rest, for a message."""
     listed = [repr(name)[:80] for name in names]
     more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
     return ", ".join(listed[:_MAX_LISTED]) + more

@@ -11,7 +11,7 @@ import torch
 
 from gridlstm.captioning.backbone.features import Backbone, BackboneOptions
 from gridlstm.captioning.data.dataset import Data
-from gridlstm.captioning.data.feature_files import UnusableError, load_features
+from gridlstm.captioning.data.feature_files import UnusableFileError, load_features
 from gridlstm.captioning.data.images import EmbeddedImage, load_image
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.regions import Region, RegionSource
@@ -23,11 +23,12 @@ from gridlstm.captioning.errors import UserError, one_line
 from gridlstm.captioning.prefetch import prefetch
 from gridlstm.captioning.progress import logger, progress_bar
 
-_BATCH = {"cpu": 4, "cuda": 64}  # a CPU is fastest while a batch's activations stay in its cache
-_Read = TypeVar("_Read")
+# A CPU is fastest while a batch's activations stay in its cache.
+_BATCH_SIZES = {"cpu": 4, "cuda": 64}
+_Loaded = TypeVar("_Loaded")
 
 
-class _Decoded(NamedTuple):
+class _DecodedImage(NamedTuple):
     image: CaptionedImage
     size: tuple[int, int]
     pixels: np.ndarray
@@ -50,27 +51,29 @@ def prepare(
     workers: int | None = None,
     batch_size: int | None = None,
 ) -> Data:
-    """Continues `out` if the same call left it unfinished."""
+    """Makes the DATA folder `out`, or continues it if the same call left it unfinished."""
     check_writable(out)
     workers = workers or torch.get_num_threads()
-    chosen = select_images(sources, limit, seed, workers)
+    selection = select_images(sources, limit, seed, workers)
     if isinstance(regions, RegionFile):
         splits: dict[str, list[Path]] = {}
-        for image in chosen.images:
-            splits.setdefault(str(image.split), []).append(chosen.folder / image.file)
+        for image in selection.images:
+            splits.setdefault(str(image.split), []).append(selection.folder / image.file)
         regions.check_covers(splits)
     backbone = Backbone(backbone_name, device, options=backbone_options)
     weights = backbone.module.state_dict() if backbone.spec.weights_sha256 else None
     region_spec = regions.spec if regions else None
-    plan = [vars(image) for image in chosen.images]
+    plan = [vars(image) for image in selection.images]
 
-    with DataWriter(out, backbone.spec, chosen.folder, region_spec, plan) as writer:
-        left = chosen.images[writer.done :]
-        copied = sum(chosen.embedded[i.file].size for i in left if i.file in chosen.embedded)
-        copied += sum(tensor.nbytes for tensor in (weights or {}).values())
-        writer.check_space(len(left), backbone.feature_shape(), copied)
-        _extract(chosen, backbone, regions, writer, workers, batch_size or _batch_size(device))
-        writer.finish(chosen.skipped, weights)
+    with DataWriter(out, backbone.spec, selection.folder, region_spec, plan) as writer:
+        remaining = selection.images[writer.done_count :]
+        embedded = selection.embedded
+        copied_bytes = sum(embedded[i.file].size for i in remaining if i.file in embedded)
+        copied_bytes += sum(tensor.nbytes for tensor in (weights or {}).values())
+        writer.check_space(len(remaining), backbone.feature_shape(), copied_bytes)
+        batch_size = batch_size or _batch_size(device)
+        _extract_features(selection, backbone, regions, writer, workers, batch_size)
+        writer.finish(selection.skipped, weights)
     return Data(out)
 
 
@@ -82,85 +85,87 @@ def prepare_features(
     workers: int | None = None,
     batch_size: int | None = None,
 ) -> Data:
-    """As `prepare`, for sources that have features in place of images."""
+    """Makes a DATA folder as `prepare` does, from files of features in place of images."""
     check_writable(out)
     workers = workers or torch.get_num_threads()
-    chosen = select_images(sources, limit, seed, workers)
+    selection = select_images(sources, limit, seed, workers)
 
-    def read(image: CaptionedImage, file: Path | EmbeddedImage) -> Entry | UserError:
+    def read(image: CaptionedImage, source: Path | EmbeddedImage) -> Entry | UserError:
         try:
-            return Entry(image, None, load_features(Path(file)), sha256_of_image(file))
-        except UnusableError as error:
+            return Entry(image, None, load_features(Path(source)), sha256_of_image(source))
+        except UnusableFileError as error:
             return error
 
     # Features are often made again under the same names, and the old must not meet the new.
-    found = ((image, (chosen.folder / image.file).stat()) for image in chosen.images)
-    plan = [(vars(image), file.st_size, file.st_mtime_ns) for image, file in found]
-    with DataWriter(out, None, chosen.folder, None, plan) as writer:
-        _fill(chosen, writer, read, list, workers, batch_size or _BATCH["cuda"])
-        writer.finish(chosen.skipped)
+    stats = ((image, (selection.folder / image.file).stat()) for image in selection.images)
+    plan = [(vars(image), source.st_size, source.st_mtime_ns) for image, source in stats]
+    with DataWriter(out, None, selection.folder, None, plan) as writer:
+        _write_remaining(selection, writer, read, list, workers, batch_size or _BATCH_SIZES["cuda"])
+        writer.finish(selection.skipped)
     return Data(out)
 
 
 def _batch_size(device: torch.device) -> int:
-    return _BATCH.get(device.type, _BATCH["cuda"])
+    return _BATCH_SIZES.get(device.type, _BATCH_SIZES["cuda"])
 
 
-def _extract(
-    chosen: Selection,
+def _extract_features(
+    selection: Selection,
     backbone: Backbone,
     regions: RegionSource | None,
     writer: DataWriter,
     workers: int,
     batch_size: int,
 ) -> None:
+    """Decodes the remaining images, runs the backbone on them, and writes their features."""
     preprocessing = backbone.spec.preprocessing
 
-    def decode(image: CaptionedImage, source: Path | EmbeddedImage) -> _Decoded | UserError:
+    def decode(image: CaptionedImage, source: Path | EmbeddedImage) -> _DecodedImage | UserError:
         try:
             picture = load_image(source)
         except UserError as error:
             return error
-        path = chosen.folder / image.file
-        found = regions.regions(picture, path, preprocessing) if regions else []
+        path = selection.folder / image.file
+        image_regions = regions.regions(picture, path, preprocessing) if regions else []
         size = picture.height, picture.width
         content = source.read() if isinstance(source, EmbeddedImage) else b""
         identity = sha256_of_image(source), fingerprint(picture)
-        return _Decoded(image, size, preprocessing.apply(picture), *identity, found, content)
+        pixels = preprocessing.apply(picture)
+        return _DecodedImage(image, size, pixels, *identity, image_regions, content)
 
-    def encode(batch: list[_Decoded]) -> list[Entry]:
+    def encode(batch: list[_DecodedImage]) -> list[Entry]:
         grids = backbone([item.pixels for item in batch]).cpu().numpy()
         return [
             Entry(d.image, d.size, grid, d.sha256, d.regions, d.content, d.fingerprint)
             for d, grid in zip(batch, grids, strict=True)
         ]
 
-    _fill(chosen, writer, decode, encode, workers, batch_size)
+    _write_remaining(selection, writer, decode, encode, workers, batch_size)
 
 
-def _fill(
-    chosen: Selection,
+def _write_remaining(
+    selection: Selection,
     writer: DataWriter,
-    read: Callable[[CaptionedImage, Path | EmbeddedImage], _Read | UserError],
-    encode: Callable[[list[_Read]], list[Entry]],
+    read: Callable[[CaptionedImage, Path | EmbeddedImage], _Loaded | UserError],
+    encode: Callable[[list[_Loaded]], list[Entry]],
     workers: int,
     batch_size: int,
 ) -> None:
-    """Writes the images that are left. Threads `read` each, and `encode` takes a batch of those."""
-    if writer.done:
-        total = len(chosen.images)
-        logger.info(f"Continuing {writer.folder} after {writer.done:,} of {total:,} images")
-    left = chosen.images[writer.done :]
+    """Writes the remaining images. Threads `read` each, and `encode` takes a batch of those."""
+    if writer.done_count:
+        total = len(selection.images)
+        logger.info(f"Continuing {writer.folder} after {writer.done_count:,} of {total:,} images")
+    remaining = selection.images[writer.done_count :]
     with contextlib.ExitStack() as stack:
-        sources = stack.enter_context(contextlib.closing(chosen.sources(writer.done)))
-        pairs = zip(left, sources, strict=True)
+        sources = stack.enter_context(contextlib.closing(selection.sources(writer.done_count)))
+        pairs = zip(remaining, sources, strict=True)
         results = prefetch(lambda pair: read(*pair), pairs, workers, batch_size + workers)
         stack.callback(results.close)
-        advance = stack.enter_context(progress_bar("Features", len(left)))
+        advance = stack.enter_context(progress_bar("Features", len(remaining)))
         while batch := list(itertools.islice(results, batch_size)):
-            good = [item for item in batch if not isinstance(item, UserError)]
+            readable = [item for item in batch if not isinstance(item, UserError)]
             unreadable = [str(item) for item in batch if isinstance(item, UserError)]
             for reason in unreadable:
                 logger.warning(f"Skipped an image: {one_line(reason)}")
-            writer.write(encode(good) if good else [], unreadable)
+            writer.write(encode(readable) if readable else [], unreadable)
             advance(len(batch))

@@ -14,14 +14,14 @@ from gridlstm.captioning.data.names import first_few
 from gridlstm.captioning.data.readers import containers
 from gridlstm.captioning.data.readers.caption_files import read_listing
 from gridlstm.captioning.data.readers.listing import CaptionedImage, ReadOptions
-from gridlstm.captioning.data.readers.split_signs import (
+from gridlstm.captioning.data.readers.split_hints import (
     UNCLEAR,
-    full_path,
+    absolute_path,
+    find_split_word,
     split_by_paths,
-    split_in,
     splits_in_paths,
 )
-from gridlstm.captioning.data.readers.streams import Embedded
+from gridlstm.captioning.data.readers.streams import EmbeddedLocation
 from gridlstm.captioning.data.splits import SPLITS, assign_splits, limit_images
 from gridlstm.captioning.data.twins import Content, identify, sha256_of_image
 from gridlstm.captioning.errors import UserError
@@ -30,11 +30,13 @@ from gridlstm.captioning.progress import logger, progress_bar
 
 RANDOM = "random"
 MAX_CAPTIONS = 1000  # of one image, all of which a training batch holds
-_SAY_WHICH = f"give --split train, val, test or {RANDOM}, once for each --captions"
+_SPLIT_ADVICE = f"give --split train, val, test or {RANDOM}, once for each --captions"
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """Names one source of captions, with the flags that apply to it."""
+
     captions: Path  # a file or a folder
     image_folder: Path | None = None  # by default, the folder of the captions
     split: str | None = None  # for all its images: one of SPLITS, or RANDOM
@@ -44,64 +46,70 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
+    """Holds the images that `prepare` takes, each with its file and split."""
+
     images: list[CaptionedImage]
     folder: Path  # which their files are relative to
-    embedded: dict[str, Embedded]  # by `file`, for those inside other files
+    embedded: dict[str, EmbeddedLocation]  # by `file`, for those inside other files
     skipped: list[str]  # a line for each image that is left out
 
     def sources(self, start: int = 0) -> Generator[Path | EmbeddedImage, None, None]:
-        """What `load_image` takes for each image from `start` on."""
+        """Yields what `load_image` takes for each image from `start` on."""
         files = [image.file for image in self.images[start:]]
-        places = (self.embedded[file] for file in files if file in self.embedded)
-        with contextlib.closing(containers.read_images(places)) as contents:
+        locations = (self.embedded[file] for file in files if file in self.embedded)
+        with contextlib.closing(containers.read_images(locations)) as contents:
             for file in files:
                 path = self.folder / file
                 yield EmbeddedImage.of(path, next(contents)) if file in self.embedded else path
 
 
 @dataclasses.dataclass
-class _Part:
-    """A source's images. Those without a split are to be divided at random."""
+class _SourceImages:
+    """Holds one source's images. Those without a split are to be divided at random."""
 
     source: Source
     folder: Path
     images: list[CaptionedImage]
-    embedded: dict[str, Embedded]
+    embedded: dict[str, EmbeddedLocation]
 
     @property
-    def is_open(self) -> bool:
-        """Whether nothing has said yet how to divide it."""
+    def needs_splits(self) -> bool:
+        """Tells whether nothing has said yet how to divide the images."""
         return self.source.split is None and not any(image.split for image in self.images)
 
 
 def select_images(
     sources: Sequence[Source], limit: int | None, seed: int, workers: int = 1
 ) -> Selection:
+    """Reads the sources, finds their images' files, and gives each image a split."""
     skipped: list[str] = []
-    parts = [_read(source, skipped) for source in sources]
+    parts = [_read_source(source, skipped) for source in sources]
     _split_by_source_names(parts)
-    chosen = _merge(parts, skipped)
-    if crowded := next((i for i in chosen.images if len(i.captions) > MAX_CAPTIONS), None):
+    selection = _merge(parts, skipped)
+    if overfull := next((i for i in selection.images if len(i.captions) > MAX_CAPTIONS), None):
         raise UserError(
-            f"{crowded.file} has {len(crowded.captions):,} captions, and the limit is "
+            f"{overfull.file} has {len(overfull.captions):,} captions, and the limit is "
             f"{MAX_CAPTIONS:,}. Keep fewer or, if another column names the images, give "
             "--file-column"
         )
     if limit is not None:
-        chosen = dataclasses.replace(chosen, images=limit_images(chosen.images, limit, seed))
-    if not all(image.split for image in chosen.images):
-        contents = _identify(chosen, sources[0].has_features, workers)
-        divided = assign_splits(chosen.images, contents, seed)
-        chosen = dataclasses.replace(chosen, images=divided)
-    if len({bool(image.captions) for image in chosen.images if image.split == "test"}) > 1:
+        kept = limit_images(selection.images, limit, seed)
+        selection = dataclasses.replace(selection, images=kept)
+    if not all(image.split for image in selection.images):
+        contents = _identify_images(selection, sources[0].has_features, workers)
+        divided = assign_splits(selection.images, contents, seed)
+        selection = dataclasses.replace(selection, images=divided)
+    if len({bool(image.captions) for image in selection.images if image.split == "test"}) > 1:
         raise UserError(
             "the test split would mix images with and without captions. Prepare those without in "
             "a folder of their own, or give the others --split train or val"
         )
-    return chosen
+    return selection
 
 
-def _identify(chosen: Selection, has_features: bool, workers: int) -> list[Content]:
+def _identify_images(selection: Selection, has_features: bool, workers: int) -> list[Content]:
+    """Computes each image's digest and fingerprint, from which random splits follow."""
+
     def read(source: Path | EmbeddedImage) -> Content:
         try:
             return Content(sha256_of_image(source)) if has_features else identify(source)
@@ -110,9 +118,9 @@ def _identify(chosen: Selection, has_features: bool, workers: int) -> list[Conte
 
     contents = []
     with (
-        contextlib.closing(chosen.sources()) as sources,
+        contextlib.closing(selection.sources()) as sources,
         contextlib.closing(prefetch(read, sources, workers, 2 * workers)) as results,
-        progress_bar("Splits", len(chosen.images)) as advance,
+        progress_bar("Splits", len(selection.images)) as advance,
     ):
         for content in results:
             contents.append(content)
@@ -120,13 +128,14 @@ def _identify(chosen: Selection, has_features: bool, workers: int) -> list[Conte
     return contents
 
 
-def _read(source: Source, skipped: list[str]) -> _Part:
+def _read_source(source: Source, skipped: list[str]) -> _SourceImages:
+    """Reads one source, and keeps the images that are found and can be used."""
     path, split = source.captions, source.split
     if split not in (None, *SPLITS, RANDOM):
         raise UserError(f"--split must be train, val, test or {RANDOM}; got {split!r}")
     options = dataclasses.replace(source.options or ReadOptions(), splits=split is None)
     listing = read_listing(path, options)
-    images, doubt = listing.images, listing.doubt
+    images, ambiguity = listing.images, listing.doubt
     if any(image.captions for image in images):
         _skip([image for image in images if not image.captions], "without a caption", skipped)
         images = [image for image in images if image.captions]
@@ -139,10 +148,10 @@ def _read(source: Source, skipped: list[str]) -> _Part:
     folder = path if path.is_dir() else path.parent
     if split is None and not any(image.split for image in images):
         # From the names as listed, whose folders may be gone.
-        doubt = split_by_paths(images, source.image_folder or folder) or doubt
-        if doubt and not any(image.split for image in images):
-            raise UserError(f"{doubt}. Call the splits train, val and test, or {_SAY_WHICH}")
-    part = _locate(_Part(source, folder, images, listing.embedded), skipped)
+        ambiguity = split_by_paths(images, source.image_folder or folder) or ambiguity
+        if ambiguity and not any(image.split for image in images):
+            raise UserError(f"{ambiguity}. Call the splits train, val and test, or {_SPLIT_ADVICE}")
+    part = _locate_files(_SourceImages(source, folder, images, listing.embedded), skipped)
     if split is not None:
         for image in part.images:
             image.split = None if split == RANDOM else split
@@ -152,60 +161,66 @@ def _read(source: Source, skipped: list[str]) -> _Part:
     return part
 
 
-def _locate(part: _Part, skipped: list[str]) -> _Part:
-    """With the images that are found, under the names of their files."""
+def _locate_files(part: _SourceImages, skipped: list[str]) -> _SourceImages:
+    """Keeps the images that are found, under the names of their files."""
     source, folder, embedded = part.source, part.folder, part.embedded
     if source.has_features:
         folder, embedded = source.image_folder or folder, {}
         images, missing = locate_features(part.images, folder)
     else:
         images, missing = [image for image in part.images if image.file in embedded], []
-        if loose := [image for image in part.images if image.file not in embedded]:
-            folder, loose, missing = locate(loose, folder, source.image_folder)
-            images += loose
+        if on_disk := [image for image in part.images if image.file not in embedded]:
+            folder, on_disk, missing = locate(on_disk, folder, source.image_folder)
+            images += on_disk
     _skip(missing, f"not found in {folder}", skipped)
-    return _Part(source, folder, images, embedded)
+    return _SourceImages(source, folder, images, embedded)
 
 
-def _split_by_source_names(parts: list[_Part]) -> None:
-    """As in captions_val2017.json, train/metadata.jsonl, or --images val2017: all or none."""
-    files = [full_path(part.source.captions) for part in parts]
-    folders = [full_path(part.folder) for part in parts]
-    names = [split_in(Path(file).name) for file in files]
-    signs = zip(names, splits_in_paths(files), splits_in_paths(folders), strict=True)
-    named = [(part, next(filter(None, own), None)) for part, own in zip(parts, signs, strict=True)]
+def _split_by_source_names(parts: list[_SourceImages]) -> None:
+    """Sets splits from the sources' names, for all of the sources or for none.
+
+    The names may be as in captions_val2017.json, train/metadata.jsonl, or --images val2017.
+    """
+    files = [absolute_path(part.source.captions) for part in parts]
+    folders = [absolute_path(part.folder) for part in parts]
+    names = [find_split_word(Path(file).name) for file in files]
+    hints = zip(names, splits_in_paths(files), splits_in_paths(folders), strict=True)
+    splits = [next(filter(None, part_hints), None) for part_hints in hints]
+    named = list(zip(parts, splits, strict=True))
     if len(parts) == 1 or not any(split for part, split in named if part.source.split is None):
         return
     for part, split in named:
-        if not part.is_open:
+        if not part.needs_splits:
             continue
         if split in (None, UNCLEAR):
             raise UserError(
                 f"the sources' names seem to give splits, but it is not clear which one "
-                f"{part.source.captions} is. Rename it, or {_SAY_WHICH}"
+                f"{part.source.captions} is. Rename it, or {_SPLIT_ADVICE}"
             )
         logger.info(f"{part.source.captions} is the {split} split, by its name")
         for image in part.images:
             image.split = split
 
 
-def _merge(parts: list[_Part], skipped: list[str]) -> Selection:
-    """One image for each file, however the sources spell its path."""
-    real = functools.cache(Path.resolve)
-    folders = [real(part.folder) for part in parts]
+def _merge(parts: list[_SourceImages], skipped: list[str]) -> Selection:
+    """Merges the sources into one image for each file, however they spell its path."""
+    resolve = functools.cache(Path.resolve)
+    folders = [resolve(part.folder) for part in parts]
     # On Windows, the files on another drive keep their whole paths.
-    root = Path(os.path.commonpath([own for own in folders if own.anchor == folders[0].anchor]))
+    root = Path(
+        os.path.commonpath([folder for folder in folders if folder.anchor == folders[0].anchor])
+    )
     merged: dict[Path, CaptionedImage] = {}
-    embedded: dict[str, Embedded] = {}
+    embedded: dict[str, EmbeddedLocation] = {}
     for part in parts:
         for image in part.images:
-            place, path = part.embedded.get(image.file), real(part.folder) / image.file
+            location, path = part.embedded.get(image.file), resolve(part.folder) / image.file
             # Not the file's own link: a cache may link many images to one blob.
-            identity = real(path.parent) / path.name
+            identity = resolve(path.parent) / path.name
             path = identity if ".." in path.parts or not path.is_relative_to(root) else path
             image.file = (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
             if (first := merged.setdefault(identity, image)) is image:
-                embedded |= {image.file: place} if place else {}
+                embedded |= {image.file: location} if location else {}
                 continue
             if first.split and image.split and first.split != image.split:
                 raise UserError(
@@ -216,8 +231,8 @@ def _merge(parts: list[_Part], skipped: list[str]) -> Selection:
     return Selection(list(merged.values()), root, embedded, skipped)
 
 
-def _skip(images: list[CaptionedImage], why: str, skipped: list[str]) -> None:
+def _skip(images: list[CaptionedImage], reason: str, skipped: list[str]) -> None:
     if images:
         names = first_few(image.file for image in images)
-        logger.warning(f"Skipped {len(images)} of the images, {why}: {names}")
-        skipped += (f"{image.file}: {why}" for image in images)
+        logger.warning(f"Skipped {len(images)} of the images, {reason}: {names}")
+        skipped += (f"{image.file}: {reason}" for image in images)

@@ -23,11 +23,11 @@ FINGERPRINT_BYTES = _HASH_BYTES + 3 * _COLOURS_SIDE**2
 _MAX_DIFFERENT_BITS, _MAX_COLOUR_DIFFERENCE = 40, 12  # of 256, and of 255
 _PATTERN_STRENGTH = 2  # at 6, different pages of text pass for twins
 _SORTS, _NEIGHBOURS = 32, 8
-_BITS_SET = np.array([value.bit_count() for value in range(1 << 16)], np.uint8)
+_POPCOUNT = np.array([value.bit_count() for value in range(1 << 16)], np.uint8)
 
 
 class Content(NamedTuple):
-    """What identifies an image."""
+    """Identifies an image, by its bytes and by its look."""
 
     sha256: str | None  # of its bytes; None before format version 3
     fingerprint: str | None = None  # in hex; None before version 4, and without a photograph
@@ -40,7 +40,7 @@ def sha256_of_image(source: Path | EmbeddedImage) -> str:
 
 
 def fingerprint(picture: Image.Image) -> str:
-    """`picture` is from `load_image`."""
+    """Computes the fingerprint, in hex, of a picture from `load_image`."""
     import imagehash
 
     size = (_THUMBNAIL_SIDE,) * 2
@@ -54,7 +54,7 @@ def fingerprint(picture: Image.Image) -> str:
 
 @functools.cache
 def _faint_pattern() -> np.ndarray:
-    """Gives every frequency that the hash reads a small part with a fixed sign.
+    """Makes a faint pattern that gives each of the hash's frequencies a fixed sign.
 
     A flat or symmetric picture lacks most of them, and JPEG's noise would decide those bits.
     """
@@ -66,7 +66,7 @@ def _faint_pattern() -> np.ndarray:
 
 
 def identify(source: Path | EmbeddedImage) -> Content:
-    """Reads an image only to identify it, which takes a JPEG at a fraction of its size."""
+    """Computes an image's digest and fingerprint. A JPEG is decoded at a fraction of its size."""
     with (
         contextlib.suppress(Exception),  # `load_image` says what is wrong with it
         Image.open(
@@ -84,9 +84,13 @@ def group_twins(images: Sequence[Content]) -> list[int]:
     Comparing all pairs would be quadratic. So the hashes are sorted many times, each by other bits,
     and each is compared with those that come next to it.
     """
-    firsts: dict[str, int] = {}
+    first_with_digest: dict[str, int] = {}
     groups = np.array(
-        [firsts.setdefault(i.sha256, at) if i.sha256 else at for at, i in enumerate(images)], int
+        [
+            first_with_digest.setdefault(i.sha256, index) if i.sha256 else index
+            for index, i in enumerate(images)
+        ],
+        int,
     )
     rows = np.flatnonzero([image.fingerprint is not None for image in images])
     if len(rows) < 2:
@@ -97,22 +101,22 @@ def group_twins(images: Sequence[Content]) -> list[int]:
     for start in range(_SORTS):
         order = _sorted_by_bytes(hashes, colours, start)
         first, second = _near_pairs(hashes[order], colours[order])
-        groups = _merged(groups, rows[order[first]], rows[order[second]])
+        groups = _merge_groups(groups, rows[order[first]], rows[order[second]])
     return groups.tolist()
 
 
 def _sorted_by_bytes(hashes: np.ndarray, colours: np.ndarray, start: int) -> np.ndarray:
-    """Sorts by eight of the bytes, which are spread out since the last ones are the noisiest."""
+    """Sorts hashes by eight of their bytes, spread out since the last ones are the noisiest."""
     chosen = (start + 13 * np.arange(8)) % _HASH_BYTES
     keys = np.ascontiguousarray(hashes[:, chosen]).view(">u8")[:, 0]
     return np.lexsort((colours[:, start % 3 :: 3].sum(1), keys))  # one shape may have many colours
 
 
 def _near_pairs(hashes: np.ndarray, colours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The places of the twins that lie within _NEIGHBOURS of each other."""
+    """Returns the indices of the twins that lie within _NEIGHBOURS of each other."""
     words, firsts, seconds = hashes.view(np.uint16), [], []
     for gap in range(1, _NEIGHBOURS + 1):
-        different = _BITS_SET[words[:-gap] ^ words[gap:]].sum(1, np.uint16)
+        different = _POPCOUNT[words[:-gap] ^ words[gap:]].sum(1, np.uint16)
         near = np.flatnonzero(different <= _MAX_DIFFERENT_BITS)
         near = near[np.abs(colours[near] - colours[near + gap]).max(1) <= _MAX_COLOUR_DIFFERENCE]
         firsts.append(near)
@@ -120,7 +124,7 @@ def _near_pairs(hashes: np.ndarray, colours: np.ndarray) -> tuple[np.ndarray, np
     return np.concatenate(firsts), np.concatenate(seconds)
 
 
-def _merged(groups: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _merge_groups(groups: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Joins the group of each image in `first` with that of its twin in `second`."""
     from scipy.sparse import coo_array, csgraph
 

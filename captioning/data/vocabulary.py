@@ -1,4 +1,4 @@
-"""Words, and their ids."""
+"""Cuts captions into words, and gives each word an id."""
 
 import collections
 import functools
@@ -43,25 +43,26 @@ def separate_characters(text: str) -> str:
 
 
 def without_second_dot(lower_case: str) -> str:
-    """Unicode's lower case of İ is an i with a further dot, which no Turkish word has."""
+    """Removes the further dot that Unicode's lower case of İ has, and no Turkish word does."""
     return lower_case.replace("i\u0307", "i")
 
 
-def _is_spelling(chunk: str, at: int) -> bool:
-    """Tells whether the character there is a joiner that belongs to its word."""
-    return bool(_JOINER.match(chunk, at)) and unicodedata.category(chunk[at - 1])[0] in "LM"
+def _is_word_joiner(chunk: str, index: int) -> bool:
+    """Tells whether the character at `index` is a joiner that belongs to its word."""
+    return bool(_JOINER.match(chunk, index)) and unicodedata.category(chunk[index - 1])[0] in "LM"
 
 
 def _replacement(character: str, punctuation: str) -> str:
-    kind = unicodedata.category(character)[0]
+    """Returns what a character becomes under the `punctuation` rule."""
+    category = unicodedata.category(character)[0]
     # Letters, numbers and marks: many scripts write their vowels as marks.
-    if character.isspace() or kind in "LNM":
+    if character.isspace() or category in "LNM":
         return character
-    return "" if kind == "C" else _PUNCTUATION[punctuation].format(character)
+    return "" if category == "C" else _PUNCTUATION[punctuation].format(character)
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _words(
+def _chunk_words(
     chunk: str,
     lower_case: bool,
     punctuation: str,
@@ -69,26 +70,30 @@ def _words(
     keep_joiners: bool,
     fold_dotted_i: bool,
 ) -> tuple[str, ...]:
-    """The words of what stands between two spaces. Few chunks make up most of any text."""
+    """Cuts the text between two spaces into words. Cached, as few chunks make up most text."""
     chunk = unicodedata.normalize("NFC", chunk)
     if lower_case:
         chunk = without_second_dot(chunk.lower()) if fold_dotted_i else chunk.lower()
     chunk = "".join(
-        c if keep_joiners and _is_spelling(chunk, at) else _replacement(c, punctuation)
-        for at, c in enumerate(chunk)
+        c if keep_joiners and _is_word_joiner(chunk, index) else _replacement(c, punctuation)
+        for index, c in enumerate(chunk)
     )
     return tuple((separate_characters(chunk) if split_unspaced else chunk).split())
 
 
 def tokenize(caption: str, rules: TextConfig = BIGRID_RULES) -> list[str]:
-    """By default the BiGrid paper's rule: lower case, with only letters and numbers kept."""
-    how = rules.lower_case, rules.punctuation, rules.split_unspaced
-    spelling = rules.keep_joiners, rules.fold_dotted_i
-    return [word for chunk in caption.split() for word in _words(chunk, *how, *spelling)]
+    """Cuts a caption into words: by default, the BiGrid paper's lower-case letters and numbers."""
+    word_rules = rules.lower_case, rules.punctuation, rules.split_unspaced
+    spelling_rules = rules.keep_joiners, rules.fold_dotted_i
+    return [
+        word
+        for chunk in caption.split()
+        for word in _chunk_words(chunk, *word_rules, *spelling_rules)
+    ]
 
 
 class Vocabulary:
-    """Words and their ids: `words[id]` is a word.
+    """Maps words to their ids and back: `words[id]` is a word.
 
     Args:
         words: the reserved ones first, which no caption can spell.
@@ -108,11 +113,11 @@ class Vocabulary:
         if tuple(words[: len(RESERVED_WORDS)]) != RESERVED_WORDS:
             raise ValueError(f"a vocabulary must begin with {RESERVED_WORDS}")
         self.words, self.rules = list(words), rules
-        self._ids = {word: at for at, word in enumerate(words)}
+        self._ids = {word: word_id for word_id, word in enumerate(words)}
 
     @classmethod
     def build(cls, captions: Iterable[str], rules: TextConfig = BIGRID_RULES) -> "Vocabulary":
-        """From training captions: the words that `rules` keep, the most common first."""
+        """Builds one from training captions: the words that `rules` keep, commonest first."""
         min_count = rules.min_count
         chunks = collections.Counter(itertools.chain.from_iterable(map(str.split, captions)))
         counts: collections.Counter[str] = collections.Counter()
@@ -130,10 +135,10 @@ class Vocabulary:
         return len(self.words)
 
     def encode(self, caption: str) -> list[int]:
-        """The ids of its words, without the start and end tokens."""
+        """Returns the ids of a caption's words, without the start and end tokens."""
         return [self._ids.get(word, UNKNOWN) for word in tokenize(caption, self.rules)]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Text that encodes to the same ids."""
-        text = _SPACE_BEFORE_STOP.sub("", " ".join(self.words[at] for at in ids))
+        """Returns a text that encodes to the same ids."""
+        text = _SPACE_BEFORE_STOP.sub("", " ".join(self.words[word_id] for word_id in ids))
         return _SPACE_BETWEEN_CHARACTERS.sub("", text) if self.rules.split_unspaced else text

@@ -32,6 +32,8 @@ _BYTES_BESIDE_FEATURES = 2000  # an image's captions and regions, generously
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """Holds all that is stored for one image."""
+
     image: CaptionedImage
     size: tuple[int, int] | None  # height and width, upright, before the resize
     features: np.ndarray  # (R,S,C) or (N,C)
@@ -42,14 +44,14 @@ class Entry:
 
 
 def check_writable(folder: Path) -> None:
-    """The folder must be new, empty or unfinished."""
+    """Refuses a folder that is not new, empty or unfinished."""
     unfinished = any((folder / name).exists() for name in (layout.PROGRESS, layout.LOCK))
     if not unfinished or (folder / "data.json").exists():
         files.check_unused(folder)
 
 
 class DataWriter:
-    """A context manager. A folder that was begun with the same arguments is continued."""
+    """Writes a DATA folder inside a `with` block, or continues one with the same arguments."""
 
     def __init__(
         self,
@@ -59,14 +61,14 @@ class DataWriter:
         regions: RegionSpec | None,
         plan: object = None,
     ) -> None:
-        """`plan` is whatever else decides the content, as JSON values."""
+        """Notes the arguments. `plan` is whatever else decides the content, as JSON values."""
         self.folder = folder
         self._image_folder = str(image_folder.resolve())
         self._backbone, self._regions = backbone, regions
         specs = msgspec.to_builtins([backbone, regions])
         self._plan = sha256_of_json([layout.VERSION, self._image_folder, specs, plan])
-        self._names = [layout.FEATURES, layout.IMAGES, layout.EMBEDDED]
-        self._names += [layout.REGIONS] if regions else []
+        self._file_names = [layout.FEATURES, layout.IMAGES, layout.EMBEDDED]
+        self._file_names += [layout.REGIONS] if regions else []
         self._finished = False
 
     def __enter__(self) -> "DataWriter":
@@ -81,8 +83,8 @@ class DataWriter:
                 raise UserError(f"another `gridlstm prepare` is writing {self.folder}") from error
             if os.name != "nt":  # Windows cannot remove an open file, and there filelock removes it
                 stack.callback((self.folder / layout.LOCK).unlink, missing_ok=True)
-            self._journal = Journal(self.folder, self._names, self._plan)
-            stack.callback(self._tidy)
+            self._journal = Journal(self.folder, self._file_names, self._plan)
+            stack.callback(self._clean_up)
             self._journal.start()
             self._stack = stack.pop_all()
         return self
@@ -91,22 +93,23 @@ class DataWriter:
         self._stack.close()
 
     @property
-    def done(self) -> int:
-        """How many images were written or found unreadable."""
+    def done_count(self) -> int:
+        """Counts the images that were written or found unreadable."""
         return sum(batch.images + len(batch.unreadable) for batch in self._journal.batches)
 
     @property
-    def _written(self) -> int:
+    def _written_count(self) -> int:
         return sum(batch.images for batch in self._journal.batches)
 
     @property
     def _feature_shape(self) -> tuple[int, ...]:
-        """Empty until an image is written."""
+        """Returns the features' shape so far, which is empty until an image is written."""
         return self._journal.batches[-1].feature_shape if self._journal.batches else ()
 
     def check_space(self, images: int, feature_shape: Sequence[int], more_bytes: int = 0) -> None:
-        each = math.prod(feature_shape) * layout.DTYPE.itemsize + _BYTES_BESIDE_FEATURES
-        needed, free = images * each + more_bytes, shutil.disk_usage(self.folder).free
+        """Refuses to start if the disk has no room for that many `images`."""
+        bytes_per_image = math.prod(feature_shape) * layout.DTYPE.itemsize + _BYTES_BESIDE_FEATURES
+        needed, free = images * bytes_per_image + more_bytes, shutil.disk_usage(self.folder).free
         if needed > free:
             raise UserError(
                 f"{self.folder} needs {needed / 1e6:,.0f} MB for {images:,} images, and its disk "
@@ -127,22 +130,25 @@ class DataWriter:
         for entry in entries:
             encoded.append(_encode(entry, start))
             start += len(entry.content)
-        parts = {name: b"".join(own[name] for own in encoded) for name in self._names}
+        parts = {
+            name: b"".join(image_parts[name] for image_parts in encoded)
+            for name in self._file_names
+        }
         with self._reporting_failure():
             self._journal.append(parts, layout.Batch(len(entries), list(unreadable), shape))
 
     def finish(
         self, skipped: Sequence[str] = (), weights: Mapping[str, Tensor] | None = None
     ) -> None:
-        """`skipped` says why each image that was never tried is left out."""
+        """Completes the folder. `skipped` says why each image that was never tried is left out."""
         unreadable = [reason for batch in self._journal.batches for reason in batch.unreadable]
-        if not self._written:
+        if not self._written_count:
             cause = "".join(f": {reason}" for reason in unreadable[:1])
             raise UserError(f"no image in {self._image_folder} could be read{cause}")
         with self._reporting_failure():
             self._journal.sync()
             manifest = layout.DataManifest(
-                self._written,
+                self._written_count,
                 self._feature_shape,
                 self._backbone and self._backbone.bundled_into(self.folder),
                 self._image_folder,
@@ -153,8 +159,10 @@ class DataWriter:
                 content = lines.encode(errors="backslashreplace")
                 files.write_by_rename(self.folder / layout.SKIPPED, content)
             if weights is not None:
-                dense = {key: tensor.cpu().contiguous().clone() for key, tensor in weights.items()}
-                content = safetensors.torch.save(dense, {"crc32": crc32_of_tensors(dense)})
+                tensors = {
+                    key: tensor.cpu().contiguous().clone() for key, tensor in weights.items()
+                }
+                content = safetensors.torch.save(tensors, {"crc32": crc32_of_tensors(tensors)})
                 files.write_by_rename(self.folder / layout.WEIGHTS, content)
             files.write_manifest(self.folder, "data", layout.VERSION, manifest)
         self._finished = True
@@ -169,17 +177,21 @@ class DataWriter:
                 "images are kept: put that right, and repeat the command"
             ) from error
 
-    def _tidy(self) -> None:
-        """Leaves a whole folder, one to continue, or nothing."""
-        if self._written and not self._finished:
+    def _clean_up(self) -> None:
+        """Removes the working files, unless the folder has images to continue from."""
+        if self._written_count and not self._finished:
             return
-        unused = [n for n in self._names if not (self._finished and self._journal.lengths[n])]
+        unused = [
+            name
+            for name in self._file_names
+            if not (self._finished and self._journal.lengths[name])
+        ]
         for name in (layout.PROGRESS, layout.JOURNAL, *unused):
             (self.folder / name).unlink(missing_ok=True)
 
 
 def _encode(entry: Entry, start: int) -> dict[str, bytes]:
-    """An entry's part of each file. `start` is where its content will be."""
+    """Encodes an entry's part of each file. `start` is its offset in images.bin."""
     features = entry.features.astype(layout.DTYPE, copy=False).tobytes()
     record = layout.ImageRecord(
         **vars(entry.image),

@@ -110,7 +110,7 @@ def test_twins_are_found_among_many_with_a_fixed_number_of_comparisons_each(monk
             compared.append(len(words))
             return np.asarray(self)[words]
 
-    monkeypatch.setattr(twins, "_BITS_SET", twins._BITS_SET.view(Counting))
+    monkeypatch.setattr(twins, "_POPCOUNT", twins._POPCOUNT.view(Counting))
     groups = group_twins(generated(np.packbits(np.concatenate([bits, noisy, alike]), 1)))
     assert groups[:count] == groups[count : 2 * count]
     assert (len(set(groups)), set(groups[2 * count :])) == (count, {groups[0]})

@@ -1,1 +1,1 @@
-"""Readers of the formats that users bring."""
+"""Reads the formats of captions that users bring."""

@@ -5,15 +5,15 @@ from pathlib import Path
 from gridlstm.captioning.data.readers import folders, parquet, shards, workbooks
 from gridlstm.captioning.data.readers.json_captions import read_json_captions
 from gridlstm.captioning.data.readers.listing import Listing, ReadOptions
-from gridlstm.captioning.data.readers.split_signs import split_by_lists, split_by_paths
-from gridlstm.captioning.data.readers.streams import opened
+from gridlstm.captioning.data.readers.split_hints import split_by_lists, split_by_paths
+from gridlstm.captioning.data.readers.streams import open_unpacked
 from gridlstm.captioning.data.readers.tables import read_table
 from gridlstm.captioning.data.readers.text import decode, looks_like_json, parse_json_values
 from gridlstm.captioning.errors import UserError
 
 
 def read_listing(path: Path, options: ReadOptions | None = None) -> Listing:
-    """A source's images in its order, with a description of how it was read."""
+    """Reads a source's images and captions in its order, and describes how it was read."""
     listing = Listing(options or ReadOptions())
     try:
         if path.is_dir():
@@ -33,12 +33,13 @@ def read_listing(path: Path, options: ReadOptions | None = None) -> Listing:
 
 
 def _read_file(path: Path, listing: Listing) -> None:
-    with opened(path) as file:
-        start = file.read(512)
+    """Hands one file to the reader that recognizes its content."""
+    with open_unpacked(path) as file:
+        head = file.read(512)
         for reader in (shards, parquet, workbooks):
-            if reader.recognizes(start):
+            if reader.recognizes(head):
                 return reader.read(path, listing)
-        text = decode(start + file.read(), path, listing.options.encoding, flag="--encoding")
+        text = decode(head + file.read(), path, listing.options.encoding, flag="--encoding")
     if looks_like_json(text) and not listing.options.separator:
         return read_json_captions(parse_json_values(text, path), path, listing)
     return read_table(text, path, listing)

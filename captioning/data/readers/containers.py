@@ -1,28 +1,29 @@
-"""The images inside other files, whichever kind of file that is."""
+"""Finds and reads the images inside shards and Parquet files."""
 
 import itertools
 from collections.abc import Generator, Iterable
+from operator import attrgetter
 from pathlib import Path
 
 from gridlstm.captioning.data.readers import parquet, shards
-from gridlstm.captioning.data.readers.streams import Embedded, opened
+from gridlstm.captioning.data.readers.streams import EmbeddedLocation, open_unpacked
 from gridlstm.captioning.errors import UserError
 
 
-def find_images(path: Path) -> dict[str, Embedded]:
-    """By their names. A file of any other kind has none."""
+def find_images(path: Path) -> dict[str, EmbeddedLocation]:
+    """Returns each embedded image's location, by its name. Other kinds of file have none."""
     try:
-        with opened(path) as file:
-            start = file.read(512)
+        with open_unpacked(path) as file:
+            head = file.read(512)
     except UserError:
         return {}
-    if shards.recognizes(start):
+    if shards.recognizes(head):
         return shards.find_images(path)
-    return parquet.find_images(path) if parquet.recognizes(start) else {}
+    return parquet.find_images(path) if parquet.recognizes(head) else {}
 
 
-def read_images(places: Iterable[Embedded]) -> Generator[bytes, None, None]:
-    """Their bytes, one at a time. A file is read once if its images are together and in order."""
-    for (path, column), run in itertools.groupby(places, lambda p: (p.container, p.column)):
+def read_images(locations: Iterable[EmbeddedLocation]) -> Generator[bytes, None, None]:
+    """Yields each image's bytes. A file is read once if its images are together and in order."""
+    for (path, column), group in itertools.groupby(locations, attrgetter("container", "column")):
         reader = parquet.read_images if column else shards.read_images
-        yield from reader(path, run)
+        yield from reader(path, group)

@@ -1,4 +1,4 @@
-"""What every reader of captions gives, and the rules that they share."""
+"""Collects the images and captions that a reader finds, under rules that all readers share."""
 
 import dataclasses
 import re
@@ -9,9 +9,9 @@ from typing import Any
 
 from gridlstm.captioning.data.names import Id, is_address, is_image_name
 from gridlstm.captioning.data.readers import chats
-from gridlstm.captioning.data.readers.nesting import unpacked
-from gridlstm.captioning.data.readers.records import is_error_value, plain_name, texts_of
-from gridlstm.captioning.data.readers.streams import Embedded, check_size
+from gridlstm.captioning.data.readers.nested_values import deserialize
+from gridlstm.captioning.data.readers.records import caption_texts, is_error_value, normalize_key
+from gridlstm.captioning.data.readers.streams import EmbeddedLocation, check_size
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import logger
 
@@ -30,7 +30,7 @@ _SPLIT_NAMES = {
 
 @dataclasses.dataclass
 class CaptionedImage:
-    """An image as a caption file lists it.
+    """Holds an image's name, captions and split, as a caption file lists them.
 
     Attributes:
         file: relative to the folder of images.
@@ -47,7 +47,7 @@ class CaptionedImage:
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """Settles what a file leaves open. A column is a name, or a number from 1."""
+    """Holds the flags for an ambiguous file. A column is a name, or a number from 1."""
 
     encoding: str | None = None
     separator: str | None = None
@@ -59,13 +59,13 @@ class ReadOptions:
 class Listing:
     """Gathers captions by image, so that one file never lands in two splits."""
 
-    FLAGS = ("isrejected", "isprecanned")  # VizWiz's marks of spam, and of stock answers
+    REJECTION_FLAGS = ("isrejected", "isprecanned")  # VizWiz's marks of spam, and of stock answers
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
         self.description = ""  # of the format, for `inspect`
-        self.doubt: str | None = None  # a sign of splits that is only partly understood
-        self.embedded: dict[str, Embedded] = {}  # by the image's `file`
+        self.doubt: str | None = None  # a hint of splits that is only partly understood
+        self.embedded: dict[str, EmbeddedLocation] = {}  # by the image's `file`
         self.notes: dict[str, tuple[int, str]] = {}
         self._images: dict[str, CaptionedImage] = {}
 
@@ -74,21 +74,22 @@ class Listing:
         return list(self._images.values())
 
     def add(
-        self, where: str, file: str, captions: list[str], split: object = None, key: Id = None
+        self, where: str, file: str, captions: list[str], split: object = None, image_id: Id = None
     ) -> None:
+        """Adds captions to an image, which may be new. `where` is their location, for messages."""
         if not (file := file.strip()):
             raise UserError(f"{where} names no image")
         if is_error_value(file):
             self.note("rows have a spreadsheet's error for an image", where)
             return
         if is_address(file) and not is_image_name(file):
-            if key is None:
+            if image_id is None:
                 raise UserError(
                     f"{where} has an address, {file[:60]}, for an image. {DOWNLOAD_FIRST}"
                 )
-            file = str(key)
+            file = str(image_id)
         name = unicodedata.normalize("NFC", file)
-        image = self._images.setdefault(name, CaptionedImage(file, [], id=key))
+        image = self._images.setdefault(name, CaptionedImage(file, [], id=image_id))
         for text in filter(str.strip, (checked_caption(text, where) for text in captions)):
             if is_error_value(text):
                 self.note("captions are left out as a spreadsheet's errors", where)
@@ -98,15 +99,20 @@ class Listing:
             set_split(image, str(split), where)
 
     def texts(self, value: Any, where: str) -> list[str]:
-        """Gives a value's captions. Of a chat's answers, those after the first are follow-ups."""
-        if not (turns := chats.turns_of(value)):
-            return texts_of(unpacked(value), where)
+        """Returns a value's captions. Of a chat's answers, only the first is one."""
+        if not (turns := chats.parse_turns(value)):
+            return caption_texts(deserialize(value), where)
         if len(answers := chats.answers(turns)) > 1:
             self.note("chats have later answers, which are left out", where)
         return answers[:1]
 
-    def kept(self, captions: list[str], flags: Iterable[Any], unit: str, where: str) -> list[str]:
-        """Those of one of the `unit`, such as "rows", unless a value of its FLAGS is set."""
+    def unless_rejected(
+        self, captions: list[str], flags: Iterable[Any], unit: str, where: str
+    ) -> list[str]:
+        """Returns a record's captions, unless one of its `flags` rejects them.
+
+        `unit` is what such records are called in a message, such as "rows".
+        """
         if not captions:
             self.note(f"{unit} have no caption", where)
         if any(str(flag).lower() in ("true", "1", "1.0", "yes") for flag in flags):
@@ -114,39 +120,45 @@ class Listing:
             return []
         return captions
 
-    def note(self, what: str, where: str) -> None:
-        """Counts one of `what`, such as "rows have no caption", for `report`."""
-        count, first = self.notes.get(what, (0, where))
-        self.notes[what] = count + 1, first
+    def note(self, problem: str, where: str) -> None:
+        """Counts one case of a `problem`, such as "rows have no caption", for `report`."""
+        count, first_where = self.notes.get(problem, (0, where))
+        self.notes[problem] = count + 1, first_where
 
     def report(self, path: Path) -> None:
-        for what, (count, first) in self.notes.items():
-            place = first.removeprefix(str(path)).lstrip(",:/ ")
-            logger.warning(f"{path}: {count:,} of the {what}, such as {place}")
+        """Logs a warning for each problem that was noted."""
+        for problem, (count, first_where) in self.notes.items():
+            location = first_where.removeprefix(str(path)).lstrip(",:/ ")
+            logger.warning(f"{path}: {count:,} of the {problem}, such as {location}")
 
 
 def checked_caption(caption: str, where: str) -> str:
+    """Cleans a caption's text, and refuses one that is too long."""
     check_size(f"{where}: a caption", len(caption), MAX_CAPTION_CHARACTERS, "characters")
     return plain_text(caption)
 
 
 def plain_text(text: str) -> str:
-    """Removes what cannot be seen: separate accents, no-break spaces, NULs and colour codes."""
+    """Composes accents, replaces no-break spaces, and removes NULs and colour codes."""
     return unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).replace("\xa0", " ")
 
 
 def is_prose(text: str) -> bool:
-    """Words that are not all capitalized as a name's are, or a script without spaces."""
+    """Tells whether a text reads as a sentence, and not as a name or a label.
+
+    It does if a later word begins in lower case, or if its script is written without spaces.
+    """
     return bool(re.search(r"\S +[^\W\dA-Z]|[\u0e00-\u0eff\u3040-\u9fff]{3}", text[:200]))
 
 
-def split_named(name: str) -> str | None:
-    """As Validation and val2014 name val."""
-    return _SPLIT_NAMES.get(plain_name(name).rstrip("0123456789"))
+def parse_split(name: str) -> str | None:
+    """Returns the split that a name means, as Validation and val2014 mean val, or None."""
+    return _SPLIT_NAMES.get(normalize_key(name).rstrip("0123456789"))
 
 
 def set_split(image: CaptionedImage, name: str, where: str) -> None:
-    if not (split := split_named(name)):
+    """Puts an image in the split of that name, unless it is in another already."""
+    if not (split := parse_split(name)):
         raise UserError(f"{where} has the split {name[:60]!r}. Use train, val or test, or --split")
     if image.split not in (None, split):
         raise UserError(f"{where} lists {image.file}, which is also in {image.split}")

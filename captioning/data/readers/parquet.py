@@ -1,4 +1,4 @@
-"""Parquet files, whose rows name images or hold them, as Hugging Face and img2dataset write."""
+"""Reads Parquet files whose rows name or hold images, such as Hugging Face's and img2dataset's."""
 
 import bisect
 import collections
@@ -13,22 +13,27 @@ from typing import Any
 from gridlstm.captioning.data.names import is_image_name
 from gridlstm.captioning.data.readers.columns import add_records
 from gridlstm.captioning.data.readers.listing import Listing, ReadOptions
-from gridlstm.captioning.data.readers.records import plain_name
-from gridlstm.captioning.data.readers.streams import Embedded, check_expansion, check_size, extra
+from gridlstm.captioning.data.readers.records import normalize_key
+from gridlstm.captioning.data.readers.streams import (
+    EmbeddedLocation,
+    check_expansion,
+    check_size,
+    import_optional,
+)
 from gridlstm.captioning.errors import UserError, short_message
 
-_BATCH = 16  # rows in memory at once, with their images
+_BATCH_ROWS = 16  # rows in memory at once, with their images
 _BUFFER_BYTES = 1 << 20  # without one, pyarrow reads a row group's whole column
-_BYTES_A_ROW = 10  # the least that a row costs to list, whatever it costs to store
+_MIN_BYTES_PER_ROW = 10  # the least that a row costs to list, whatever it costs to store
 
 
-def recognizes(start: bytes) -> bool:
-    return start.startswith(b"PAR1") and start[4:5] < b" "  # a text may begin with those letters
+def recognizes(head: bytes) -> bool:
+    return head.startswith(b"PAR1") and head[4:5] < b" "  # a text may begin with those letters
 
 
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[Any]:
-    arrow, module = extra("pyarrow", path), extra("pyarrow.parquet", path)
+    arrow, module = import_optional("pyarrow", path), import_optional("pyarrow.parquet", path)
     try:
         with module.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             yield file
@@ -38,36 +43,37 @@ def _open(path: Path) -> Iterator[Any]:
 
 def _batches(file: Any, groups: Iterable[int], names: Sequence[str]) -> Iterator[Any]:
     for group in groups:  # one at a time, or pyarrow keeps each until the last is read
-        yield from file.iter_batches(_BATCH, [group], names, use_threads=False)
+        yield from file.iter_batches(_BATCH_ROWS, [group], names, use_threads=False)
 
 
-def _is_list(kind: Any) -> bool:
-    return str(kind).startswith(("list<", "large_list<"))
+def _is_list(arrow_type: Any) -> bool:
+    return str(arrow_type).startswith(("list<", "large_list<"))
 
 
-def _holds_images(kind: Any) -> bool:
-    """Bytes, bare or in Hugging Face's {bytes, path}, which chats keep in a list."""
-    if _is_list(kind) and str(kind.value_type).startswith("struct"):
-        kind = kind.value_type
-    if str(kind).startswith("struct"):
-        return "bytes" in (field.name for field in kind)
-    return str(kind) in ("binary", "large_binary", "binary_view")
+def _holds_images(arrow_type: Any) -> bool:
+    """Tells whether a type holds bytes, or Hugging Face's {bytes, path}, or a list of those."""
+    if _is_list(arrow_type) and str(arrow_type.value_type).startswith("struct"):
+        arrow_type = arrow_type.value_type
+    if str(arrow_type).startswith("struct"):
+        return "bytes" in (field.name for field in arrow_type)
+    return str(arrow_type) in ("binary", "large_binary", "binary_view")
 
 
-def _is_light(kind: Any) -> bool:
-    """Leaves out what cannot be a caption or a name, such as masks, embeddings and times."""
-    has_text = "string" in str(kind) and ": binary" not in str(kind)
-    return has_text or bool(re.fullmatch(r"u?int\d+|float|double|bool", str(kind)))
+def _is_text_or_number(arrow_type: Any) -> bool:
+    """Tells whether a type is text or a number, unlike masks, embeddings and times."""
+    has_text = "string" in str(arrow_type) and ": binary" not in str(arrow_type)
+    return has_text or bool(re.fullmatch(r"u?int\d+|float|double|bool", str(arrow_type)))
 
 
 def _image_column(schema: Any, path: Path, chosen: str | None) -> str | None:
+    """Finds the column that embeds the images, if there is one."""
     embedded = [field.name for field in schema if _holds_images(field.type)]
     if chosen:
-        numbered = {str(at): name for at, name in enumerate(schema.names, 1)}
-        wanted = plain_name(numbered.get(chosen, chosen))
-        return next((name for name in embedded if plain_name(name) == wanted), None)
+        numbered = {str(number): name for number, name in enumerate(schema.names, 1)}
+        wanted = normalize_key(numbered.get(chosen, chosen))
+        return next((name for name in embedded if normalize_key(name) == wanted), None)
     usual = [
-        name for name in embedded if plain_name(name) in ("image", "img", "jpg", "png", "webp")
+        name for name in embedded if normalize_key(name) in ("image", "img", "jpg", "png", "webp")
     ]
     usual = usual or [name for name in embedded if not _is_list(schema.field(name).type)]
     if len(likely := usual or embedded) > 1:
@@ -78,23 +84,26 @@ def _image_column(schema: Any, path: Path, chosen: str | None) -> str | None:
     return next(iter(likely), None)
 
 
-def _content(value: Any) -> bytes:
+def _image_bytes(value: Any) -> bytes:
     value = value[0] if isinstance(value, list) and value else value
     return (value["bytes"] if isinstance(value, dict) else value) or b""
 
 
 def read(path: Path, listing: Listing) -> None:
-    """An embedded image is named as if the file were a folder: train.parquet/gate.jpg."""
+    """Adds a file's rows to the listing.
+
+    An embedded image is named as if the file were a folder: train.parquet/gate.jpg.
+    """
     with _open(path) as file:
         names = file.schema_arrow.names
         column = _image_column(file.schema_arrow, path, listing.options.file_column)
         rows = _rows(file, path, column, listing)
-        columns = add_records(names, rows, path, listing, file=column or "")
+        columns = add_records(names, rows, path, listing, file_column=column or "")
         listing.description = f"Parquet; {columns}"
 
 
-def find_images(path: Path) -> dict[str, Embedded]:
-    """Those that the file holds, with or without captions."""
+def find_images(path: Path) -> dict[str, EmbeddedLocation]:
+    """Returns the location of each image in the file, with or without a caption."""
     listing = Listing(ReadOptions())
     with _open(path) as file:
         if column := _image_column(file.schema_arrow, path, None):
@@ -105,12 +114,14 @@ def find_images(path: Path) -> dict[str, Embedded]:
 def _rows(
     file: Any, path: Path, column: str | None, listing: Listing
 ) -> Iterator[tuple[str, list[Any]]]:
-    """Each row's place and values, with a name in place of its image."""
+    """Yields each row's location and values, with a name in place of its image."""
     schema, groups = file.schema_arrow, range(file.num_row_groups)
     check_expansion(path, sum(file.metadata.row_group(group).total_byte_size for group in groups))
-    check_expansion(path, file.metadata.num_rows * _BYTES_A_ROW)
-    wanted = [field.name for field in schema if field.name == column or _is_light(field.type)]
-    named: dict[tuple[object, ...], str] = {}
+    check_expansion(path, file.metadata.num_rows * _MIN_BYTES_PER_ROW)
+    wanted = [
+        field.name for field in schema if field.name == column or _is_text_or_number(field.type)
+    ]
+    name_by_content: dict[tuple[object, ...], str] = {}
     names, numbers, expanded = schema.names, itertools.count(), 0
     for batch in _batches(file, groups, wanted):
         expanded += batch.nbytes
@@ -124,43 +135,46 @@ def _rows(
                         listing.note("rows are left out, as they hold several images", where)
                         continue
                     value = next(iter(value), None)
-                own = value.get("path") if isinstance(value, dict) else None
-                if content := _content(value):
+                image_name = value.get("path") if isinstance(value, dict) else None
+                if content := _image_bytes(value):
                     check_size(f"{where}'s image", len(content))
                     # Where each caption has a row, the image is repeated in them.
-                    key = own, record.get("split"), hashlib.sha256(content).digest()
-                    if key not in named:
-                        named[key] = _new_name(path, own, number, listing)
-                        listing.embedded[named[key]] = Embedded(path, number, len(content), column)
-                    own = named[key]
-                if not own:
+                    key = image_name, record.get("split"), hashlib.sha256(content).digest()
+                    if key not in name_by_content:
+                        name = _name_embedded_image(path, image_name, number, listing)
+                        name_by_content[key] = name
+                        location = EmbeddedLocation(path, number, len(content), column)
+                        listing.embedded[name] = location
+                    image_name = name_by_content[key]
+                if not image_name:
                     listing.note("rows have no image", where)
                     continue
-                record[column] = own
+                record[column] = image_name
             yield where, [record.get(name) for name in names]
 
 
-def _new_name(path: Path, own: object, number: int, listing: Listing) -> str:
-    """The image's own name if it has one, and its row where that is needed to tell it apart."""
-    base = re.split(r"[/\\]", own)[-1].strip() if isinstance(own, str) else ""
+def _name_embedded_image(path: Path, stored_name: object, number: int, listing: Listing) -> str:
+    """Names an embedded image by its stored name, and by its row where that is missing or taken."""
+    base = re.split(r"[/\\]", stored_name)[-1].strip() if isinstance(stored_name, str) else ""
     if not is_image_name(base):
         return f"{path.name}/{number + 1}"
     name = f"{path.name}/{base}"
     return f"{path.name}/{number + 1}/{base}" if name in listing.embedded else name
 
 
-def read_images(path: Path, places: Iterable[Embedded]) -> Iterator[bytes]:
-    """Reads only the row groups that hold them, which takes one pass if they are in order."""
+def read_images(path: Path, locations: Iterable[EmbeddedLocation]) -> Iterator[bytes]:
+    """Yields the images' bytes from their row groups, in one pass if they are in order."""
     with _open(path) as file:
         sizes = (file.metadata.row_group(g).num_rows for g in range(file.num_row_groups))
         ends = list(itertools.accumulate(sizes, initial=0))
         values: Iterator[Any] = iter(())
         position = end = 0
-        for place in places:
-            if not position <= place.start < end:
-                group = bisect.bisect(ends, place.start) - 1
+        for location in locations:
+            if not position <= location.start < end:
+                group = bisect.bisect(ends, location.start) - 1
                 position, end = ends[group : group + 2]
-                batches = _batches(file, [group], [str(place.column)])
+                batches = _batches(file, [group], [str(location.column)])
                 values = (value for batch in batches for value in batch.column(0))
-            yield _content(next(itertools.islice(values, place.start - position, None)).as_py())
-            position = place.start + 1
+            value = next(itertools.islice(values, location.start - position, None))
+            yield _image_bytes(value.as_py())
+            position = location.start + 1

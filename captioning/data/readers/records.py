@@ -1,4 +1,4 @@
-"""The records of users' JSON files, whatever the case of their keys."""
+"""Reads values from the records of users' JSON files, whatever the case of their keys."""
 
 import functools
 import math
@@ -16,75 +16,76 @@ _ERROR_VALUE = re.compile(
 )
 
 
-class Repeated(list[Any]):
-    """The values of a key that one JSON object has several times."""
+class RepeatedValues(list[Any]):
+    """Holds the values of a key that one JSON object has several times."""
 
 
 @functools.lru_cache(maxsize=1024)
-def plain_name(name: str) -> str:
-    """File Name, fileName and file_name are all filename."""
+def normalize_key(name: str) -> str:
+    """Normalizes a key, so that File Name, fileName and file_name all become filename."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def lookup(record: Any, *names: str) -> Any:
-    """The value under the first of these keys that a record has, or None."""
+    """Returns the value under the first of these keys that a record has, or None."""
     if not isinstance(record, dict):
         return None
     for name in filter(record.__contains__, names):
         return record[name]
-    plain = {plain_name(key): value for key, value in record.items()}
-    return next((plain[name] for name in map(plain_name, names) if name in plain), None)
+    normalized = {normalize_key(key): value for key, value in record.items()}
+    return next((normalized[key] for key in map(normalize_key, names) if key in normalized), None)
 
 
-def field(record: Any, key: str, kinds: tuple[type, ...], where: str) -> Any:
+def field(record: Any, key: str, types: tuple[type, ...], where: str) -> Any:
+    """Returns a record's value under `key`, which must be of one of the `types`."""
     value = lookup(record, key)
     if isinstance(value, float) and value.is_integer():  # as a data frame writes its ids
         value = int(value)
-    if not isinstance(value, kinds) or isinstance(value, bool):
+    if not isinstance(value, types) or isinstance(value, bool):
         raise UserError(f'{where} has no usable "{key}"')
     return value
 
 
-def number(value: Any, what: str, where: str) -> float:
-    """A finite number, which may be in quotation marks."""
+def number(value: Any, label: str, where: str) -> float:
+    """Parses a finite number, which may be in quotation marks."""
     try:
         if not isinstance(value, bool) and math.isfinite(result := float(value)):
             return result
     except (TypeError, ValueError, OverflowError):
         pass
-    raise UserError(f"{where}: {what} must be a number; got {value!r:.60}")
+    raise UserError(f"{where}: {label} must be a number; got {value!r:.60}")
 
 
 def is_error_value(cell: str) -> bool:
-    """Whether a cell holds what a spreadsheet shows for a formula that failed, such as #N/A."""
+    """Tells whether a cell holds a spreadsheet's error, such as #N/A."""
     cell = cell.strip()
     return bool(_ERROR_VALUE.fullmatch(cell)) and (cell[0] != "#" or cell == cell.upper())
 
 
-def names_of(value: Any, key: str, where: str) -> list[str]:
-    """Gives the image, or the list of them, that a record has under `key`."""
+def image_names(value: Any, key: str, where: str) -> list[str]:
+    """Returns the names of the images in a record's value under `key`, which may be a list."""
     if value in (None, ""):
         return []
-    items = value if isinstance(value, list) and not isinstance(value, Repeated) else [value]
+    items = value if isinstance(value, list) and not isinstance(value, RepeatedValues) else [value]
     return [str(field({key: item}, key, (str, int), where)) for item in items]
 
 
-def texts_of(value: Any, where: str) -> list[str]:
-    """One caption or a list of them, each a string or an object around one."""
+def caption_texts(value: Any, where: str) -> list[str]:
+    """Returns the captions in a value: a string, an object around one, or a list of those."""
     texts = []
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, str):
             texts.append(item)
-        elif isinstance(item, dict) and set(_TEXT_KEYS).intersection(map(plain_name, item)):
-            texts += texts_of(lookup(item, *_TEXT_KEYS), where)
+        elif isinstance(item, dict) and set(_TEXT_KEYS).intersection(map(normalize_key, item)):
+            texts += caption_texts(lookup(item, *_TEXT_KEYS), where)
         elif item is not None and item == item:  # pandas has NaN for null
-            wanted = 'text under "raw"' if isinstance(item, dict) else "text"
-            raise UserError(f"{where}: a caption must be {wanted}; got {item!r:.60}")
+            expected = 'text under "raw"' if isinstance(item, dict) else "text"
+            raise UserError(f"{where}: a caption must be {expected}; got {item!r:.60}")
     return texts
 
 
 def as_cell(value: Any) -> str:
-    """Enough of a value to tell what kind of column it is in."""
+    """Returns a value's first text, which is enough to tell what kind of column it is in."""
     value = value[0] if isinstance(value, list) and value else value
     value = lookup(value, *_TEXT_KEYS) if isinstance(value, dict) else value
     return str(value).strip() if isinstance(value, str | int | float) and value == value else ""

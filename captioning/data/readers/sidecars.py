@@ -1,4 +1,4 @@
-"""Captions in a file beside each image: gate.txt, or gate.png.txt, beside gate.png."""
+"""Reads captions from a file beside each image: gate.txt, or gate.png.txt, for gate.png."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from gridlstm.captioning.data.names import name_key
 from gridlstm.captioning.data.readers import chats
 from gridlstm.captioning.data.readers.columns import is_caption_name
 from gridlstm.captioning.data.readers.listing import Listing
-from gridlstm.captioning.data.readers.nesting import values_at
+from gridlstm.captioning.data.readers.nested_values import values_at
 from gridlstm.captioning.data.readers.records import lookup
 from gridlstm.captioning.data.readers.text import (
     decode,
@@ -23,11 +23,11 @@ from gridlstm.captioning.errors import UserError
 MAX_SIDECAR_BYTES = 10_000_000
 TEXT_SUFFIXES = (".txt", ".text", ".caption")
 SIDECAR_SUFFIXES = (*TEXT_SUFFIXES, ".json")
-_BOX = re.compile(r"\d+( +[01]\.\d+){4,}")  # as YOLO's labels are
+_BOX_LABEL = re.compile(r"\d+( +[01]\.\d+){4,}")  # as YOLO's labels are
 
 
-def pair(names: Sequence[str]) -> dict[str, list[str]]:
-    """Each image among some files, with its sidecars."""
+def pair_with_images(names: Sequence[str]) -> dict[str, list[str]]:
+    """Returns each image among some files, with the names of its sidecars."""
     sidecars: dict[str, list[str]] = {}
     for name in names:
         if suffix_of(name) in SIDECAR_SUFFIXES:
@@ -35,11 +35,13 @@ def pair(names: Sequence[str]) -> dict[str, list[str]]:
     images = pictures_among(names)
     stems = {image: (image.rpartition(".")[0], image) for image in images}
     # A.txt is for a.png too, unless there is an A.png.
-    claimed = {stem for own in stems.values() for stem in own}
-    spare = {name_key(stem): own for stem, own in sidecars.items() if stem not in claimed}
+    claimed = {stem for group in stems.values() for stem in group}
+    unclaimed = {name_key(stem): group for stem, group in sidecars.items() if stem not in claimed}
     return {
         image: [
-            name for s in stems[image] for name in sidecars.get(s) or spare.get(name_key(s), [])
+            name
+            for stem in stems[image]
+            for name in sidecars.get(stem) or unclaimed.get(name_key(stem), [])
         ]
         for image in images
     }
@@ -66,7 +68,7 @@ def add_pairs(
             elif text.strip():
                 record = parse_json(text, path)
         captions = _captions(texts, record, where, listing)
-        if any(map(_BOX.fullmatch, captions)):
+        if any(map(_BOX_LABEL.fullmatch, captions)):
             raise UserError(
                 f"the text beside {where} holds an object detector's boxes, not captions"
             )
@@ -94,23 +96,22 @@ def _text_encodings(contents: dict[str, bytes], folder: object) -> dict[str, str
 
 
 def _captions(texts: list[str], record: Any, where: str, listing: Listing) -> list[str]:
-    """A caption a line, or else those in the JSON, or under the keys that the user chose."""
+    """Returns an image's captions: those under the chosen keys, a text's lines, or the JSON's."""
     if chosen := listing.options.caption_columns:
         values = (lookup(record, key) or values_at(record, key.split(".")) for key in chosen)
         return [text for value in values for text in listing.texts(value, where)]
     # img2dataset writes a single caption to both, with any line breaks that it has.
-    if isinstance(whole := lookup(record, "caption"), str) and [whole.split()] == [
-        text.split() for text in texts
-    ]:
-        return [whole.strip()]
-    if not texts and chats.turns_of(record):
+    caption = lookup(record, "caption")
+    if isinstance(caption, str) and [caption.split()] == [text.split() for text in texts]:
+        return [caption.strip()]
+    if not texts and chats.parse_turns(record):
         return listing.texts(record, where)
     if texts or not isinstance(record, dict):
         return [line.strip() for text in texts for line in text.split("\n")]
     keys = [
         key
         for key in record
-        if record[key] and (is_caption_name(key) or chats.turns_of(record[key]))
+        if record[key] and (is_caption_name(key) or chats.parse_turns(record[key]))
     ]
     keys = [key for key in keys if is_caption_name(key, "caption")] or keys
     if len(keys) > 1 and not is_caption_name(keys[0], "caption"):

@@ -7,8 +7,8 @@ from typing import Any
 
 import chardet
 
-from gridlstm.captioning.data.readers.records import Repeated
-from gridlstm.captioning.data.readers.streams import opened
+from gridlstm.captioning.data.readers.records import RepeatedValues
+from gridlstm.captioning.data.readers.streams import open_unpacked
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import logger
 
@@ -20,7 +20,7 @@ _SPACE: Any = re.compile(r"\s*")
 
 def read_text(path: Path) -> str:
     """Reads the text of a file, which may be gzipped."""
-    with opened(path) as file:
+    with open_unpacked(path) as file:
         return decode(file.read(), path)
 
 
@@ -84,7 +84,7 @@ def looks_like_json(text: str) -> bool:
 
 
 def _keep_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A key with several values gets a list of them, where json would keep the last."""
+    """Builds an object in which a repeated key lists its values, where json keeps the last."""
     if len(record := dict(pairs)) == len(pairs):
         return record
     gathered: dict[str, list[Any]] = {}
@@ -92,7 +92,8 @@ def _keep_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         gathered.setdefault(key, []).append(value)
     for key, values in gathered.items():
         if values.count(values[0]) < len(values):
-            record[key] = Repeated(x for v in values for x in (v if isinstance(v, list) else [v]))
+            lists = (value if isinstance(value, list) else [value] for value in values)
+            record[key] = RepeatedValues(item for items in lists for item in items)
     return record
 
 
@@ -118,6 +119,7 @@ def parse_json_values(text: str, path: object) -> list[Any]:
 
 
 def parse_json(text: str, path: object) -> Any:
+    """Parses a text that holds exactly one JSON value."""
     value, *more = parse_json_values(text, path)
     if more:
         raise UserError(f"{path} is not valid JSON: more follows its first value")

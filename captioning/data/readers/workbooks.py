@@ -1,4 +1,4 @@
-"""Excel workbooks. Each sheet that holds a table is read as a CSV file would be."""
+"""Reads Excel workbooks. Each sheet that holds a table is read as a CSV file would be."""
 
 import itertools
 import warnings
@@ -10,24 +10,24 @@ from gridlstm.captioning.data.names import is_address, is_image_name
 from gridlstm.captioning.data.readers.columns import is_header
 from gridlstm.captioning.data.readers.listing import Listing
 from gridlstm.captioning.data.readers.rows import Row
-from gridlstm.captioning.data.readers.split_signs import UNCLEAR, split_in
-from gridlstm.captioning.data.readers.streams import check_expansion, extra
+from gridlstm.captioning.data.readers.split_hints import UNCLEAR, find_split_word
+from gridlstm.captioning.data.readers.streams import check_expansion, import_optional
 from gridlstm.captioning.data.readers.tables import MAX_TITLE_LINES, add_rows
 from gridlstm.captioning.errors import UserError, short_message
 
 _MAX_ROWS = 1 << 20  # Excel's own
 
 
-def recognizes(start: bytes) -> bool:
-    """Any zip archive, and Excel's older format, so that those get a message."""
-    return start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0"))
+def recognizes(head: bytes) -> bool:
+    """Accepts any zip archive, and Excel's older format, so that those get a message too."""
+    return head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0"))
 
 
 def read(path: Path, listing: Listing) -> None:
-    """Sheets that are named for splits give them."""
-    sheets = {title: rows for title, rows in _load(path).items() if rows}
+    """Adds each sheet's table to the listing. Sheets that are named for splits give them."""
+    sheets = {title: rows for title, rows in _load_sheets(path).items() if rows}
     tables = {title: rows for title, rows in sheets.items() if _is_table(rows)} or sheets
-    splits = {title: split_in(title) if len(tables) > 1 else None for title in tables}
+    splits = {title: find_split_word(title) if len(tables) > 1 else None for title in tables}
     if any(splits.values()) and {None, UNCLEAR} & set(splits.values()):
         listing.doubt = f"{path} has the sheets {', '.join(map(repr, tables))}"
         splits = {}
@@ -49,15 +49,16 @@ def _is_table(rows: list[Row]) -> bool:
     )
 
 
-def _load(path: Path) -> dict[str, list[Row]]:
+def _load_sheets(path: Path) -> dict[str, list[Row]]:
     try:
         with zipfile.ZipFile(path) as archive:
             check_expansion(path, sum(member.file_size for member in archive.infolist()))
         # An open file, since openpyxl would judge a path by its suffix.
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of styles and other features that it drops
-            book = extra("openpyxl", path).load_workbook(file, read_only=True, data_only=True)
-            return {sheet.title: _rows(sheet) for sheet in book.worksheets}
+            openpyxl = import_optional("openpyxl", path)
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            return {sheet.title: _sheet_rows(sheet) for sheet in book.worksheets}
     except UserError:
         raise
     except Exception as error:  # openpyxl passes on whatever its XML parser raises
@@ -67,7 +68,7 @@ def _load(path: Path) -> dict[str, list[Row]]:
         ) from error
 
 
-def _rows(sheet: Any) -> list[Row]:
+def _sheet_rows(sheet: Any) -> list[Row]:
     sheet.reset_dimensions()  # some programs write wrong ones, which would hide rows
     rows = []
     for line, values in enumerate(itertools.islice(sheet.values, _MAX_ROWS), 1):

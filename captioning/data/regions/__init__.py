@@ -1,4 +1,4 @@
-"""Region-grounded texts, from a file or from an object detector."""
+"""Finds texts that describe an image's regions, in a file or with an object detector."""
 
 from pathlib import Path
 
@@ -22,9 +22,10 @@ def open_regions(
     threshold: float | None = None,
     size: int | None = None,
 ) -> RegionSource:
-    """The source for `--regions FILE|detect`.
+    """Opens the source of regions that `--regions FILE|detect` names.
 
-    `stored` is how a run's training regions were made. It gives the defaults of the rest."""
+    `stored` is how a run's training regions were made. It gives the defaults of the rest.
+    """
     if choice is None and (stored is None or stored.kind != DETECT):
         raise UserError(
             "this run needs regions, and has no detector of its own. Give --regions FILE, or "

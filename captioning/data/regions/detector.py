@@ -1,4 +1,4 @@
-"""Regions from an object detector on Hugging Face: each text is the name of a class."""
+"""Finds regions with an object detector from Hugging Face. Each text is the name of a class."""
 
 import threading
 from typing import Any
@@ -22,6 +22,8 @@ _MIN_SIZE, _MAX_SIZE = 32, 4096
 
 
 class Detector(RegionSource):
+    """Runs an object detector on each image."""
+
     def __init__(
         self,
         model: str | RegionSpec,
@@ -29,7 +31,7 @@ class Detector(RegionSource):
         device: torch.device,
         size: int | None = None,
     ) -> None:
-        """`model` is a user's name for one, or the spec of the one to use again."""
+        """Loads a detector. `model` is a user's name for it, or a stored spec."""
         threshold = DEFAULT_PROBABILITY if threshold is None else threshold
         if not 0 <= threshold < 1:
             raise UserError(
@@ -49,7 +51,7 @@ class Detector(RegionSource):
         self._device = device
         self._model.eval().to(device)
         # `prepare` calls from its workers, and one call fills the cores.
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     @torch.no_grad()
     def find(self, image: Image.Image, file: StrPath | None) -> list[Region]:
@@ -57,12 +59,12 @@ class Detector(RegionSource):
         minimum = max(_MIN_SIDE, max(image.size) // _MAX_ASPECT)
         image = image.resize((max(image.width, minimum), max(image.height, minimum)))
         # One at a time: padding to a batch's size would make results depend on the neighbours.
-        inputs = self._processor(images=image, return_tensors="pt", **self._size(image))
-        with self._turn:
+        inputs = self._processor(images=image, return_tensors="pt", **self._size_options(image))
+        with self._lock:
             outputs = self._model(**inputs.to(self._device))
-        (found,) = self._processor.post_process_object_detection(outputs, self.spec.threshold)
+        (detections,) = self._processor.post_process_object_detection(outputs, self.spec.threshold)
         names = self._model.config.id2label
-        columns = (found[key].tolist() for key in ("labels", "boxes", "scores"))
+        columns = (detections[key].tolist() for key in ("labels", "boxes", "scores"))
         regions = [
             Region(names[label].replace("_", " "), tuple(box), score)
             for label, box, score in zip(*columns, strict=True)
@@ -70,14 +72,19 @@ class Detector(RegionSource):
         ]
         return sorted(regions, key=lambda region: -(region.score or 0))
 
-    def _size(self, image: Image.Image) -> dict[str, Any]:
-        """Enlarging a small photograph to the detector's usual size costs much and adds little."""
-        usual = dict(self._processor.size)
+    def _size_options(self, image: Image.Image) -> dict[str, Any]:
+        """Chooses the detector's input size, as keywords for its processor.
+
+        Enlarging a small photograph to the detector's usual size costs much and adds little.
+        """
+        default_size = dict(self._processor.size)
         if side := self.spec.size:
-            if not usual.get("shortest_edge"):
+            if not default_size.get("shortest_edge"):
                 return {"size": {"height": side, "width": side}}
             return {"size": {"shortest_edge": side, "longest_edge": side * _MAX_ASPECT}}
         maximum = _MAX_ENLARGEMENT * min(image.size)
-        if usual.get("longest_edge") and maximum < (usual.get("shortest_edge") or 0):
-            return {"size": {"shortest_edge": maximum, "longest_edge": usual["longest_edge"]}}
+        if default_size.get("longest_edge") and maximum < (default_size.get("shortest_edge") or 0):
+            return {
+                "size": {"shortest_edge": maximum, "longest_edge": default_size["longest_edge"]}
+            }
         return {}

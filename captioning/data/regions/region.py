@@ -1,4 +1,4 @@
-"""Texts that describe parts of an image, and the record of where they came from."""
+"""Defines a region, the record of where regions came from, and their sources' interface."""
 
 import abc
 import dataclasses
@@ -18,7 +18,7 @@ FILE: Final = "file"
 
 
 class Region(NamedTuple):
-    """A text that describes a part of an image.
+    """Describes a part of an image with a text.
 
     Attributes:
         text: a phrase, or the name of a class.
@@ -33,7 +33,7 @@ class Region(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RegionSpec(PretrainedSpec):
-    """Where regions came from. A file's `sha256` is of the regions that it lists."""
+    """Records where regions came from. A file's `sha256` is of the regions that it lists."""
 
     BUNDLED_FOLDER: ClassVar[str] = "detector"
     NEEDS_CLASSES: ClassVar[bool] = True
@@ -51,7 +51,7 @@ class RegionSpec(PretrainedSpec):
         return super().folder if self.kind == DETECT else None
 
     def same_as(self, other: "RegionSpec") -> bool:
-        """Tells whether both give the same regions: by content, or by name if one is too old."""
+        """Tells whether two specs give the same regions: by content, or by name if one is old."""
         by_content = self.sha256 and other.sha256
         mine, theirs = (
             (s.kind, s.threshold, s.size, s.sha256 if by_content else s.given_name)
@@ -67,23 +67,25 @@ class RegionSpec(PretrainedSpec):
 
 
 def regions_within(regions: Iterable[Region], window: Box) -> list[Region]:
-    """The regions that a crop leaves something of, in fractions of that crop."""
+    """Returns the regions that a crop leaves something of, in fractions of that crop."""
     return [r._replace(box=box) for r in regions if (box := box_within(r.box, window))]
 
 
 class RegionSource(abc.ABC):
+    """Supplies the regions of images, from a file or a detector."""
+
     spec: RegionSpec
 
     def regions(
         self, image: Image.Image, file: StrPath | None, preprocessing: Preprocessing
     ) -> list[Region]:
-        """The regions of what `load_image` made of `file`, in fractions of the backbone's input."""
+        """Returns the regions of `file`'s loaded `image`, in fractions of the backbone's input."""
         return regions_within(self.find(image, file), preprocessing.window)
 
     def knows(self, file: StrPath | None) -> bool:
-        """False for an image that a file of regions does not list. It gets no regions."""
+        """Tells whether the source covers an image. One that it does not gets no regions."""
         return True
 
     @abc.abstractmethod
     def find(self, image: Image.Image, file: StrPath | None) -> list[Region]:
-        """As `regions`, but in fractions of the whole image, which a box may overhang."""
+        """Returns an image's regions in fractions of the whole image, which a box may overhang."""

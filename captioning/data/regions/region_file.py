@@ -1,4 +1,4 @@
-"""Regions from DenseCap's results.json or Visual Genome's region descriptions."""
+"""Reads regions from DenseCap's results.json or Visual Genome's region descriptions."""
 
 import math
 import os
@@ -23,11 +23,11 @@ from gridlstm.captioning.progress import logger
 DEFAULT_LOGIT = 1.0  # section 3.4 of the BiGrid paper
 
 # An image's name, its texts, and for each of them x, y, width, height and score.
-_Listing = tuple[str, list[str], list[list[float]]]
+_ImageRegions = tuple[str, list[str], list[list[float]]]
 
 
 class RegionFile(RegionSource):
-    """An image is found by the end of its path, or by its name without the suffix."""
+    """Looks up an image's regions by the end of its path, or by its name without the suffix."""
 
     def __init__(self, path: Path, threshold: float | None = None) -> None:
         if threshold is not None and not math.isfinite(threshold):
@@ -46,41 +46,41 @@ class RegionFile(RegionSource):
             threshold, listings = None, _read_visual_genome(document, path)
 
         # Arrays, since Visual Genome has five million regions.
-        self._listed: dict[str, tuple[list[str], np.ndarray]] = {}
+        self._by_image: dict[str, tuple[list[str], np.ndarray]] = {}
         for name, texts, numbers in listings:
             key, array = (
                 next(iter(path_tails(name)), ""),
                 np.array(numbers, np.float64).reshape(-1, 5),
             )
-            if key in self._listed:
-                earlier_texts, earlier = self._listed[key]
+            if key in self._by_image:
+                earlier_texts, earlier = self._by_image[key]
                 if earlier_texts == texts and np.array_equal(earlier, array, equal_nan=True):
                     continue
                 raise UserError(f"{path} lists the image {name} twice, with different regions")
-            self._listed[key] = texts, array
-        if not self._listed:
+            self._by_image[key] = texts, array
+        if not self._by_image:
             raise UserError(f"{path} lists no images")
         self.spec = RegionSpec(FILE, str(path.resolve()), threshold, sha256=self._sha256())
 
     def _sha256(self) -> str:
-        """Identifies the regions, so that a file which is only saved in another way is the same."""
+        """Hashes the regions, so that a file which is only saved in another way is the same."""
         images = {
             name: [sha256_of_json(texts), sha256_of_bytes(numbers.tobytes())]
-            for name, (texts, numbers) in self._listed.items()
+            for name, (texts, numbers) in self._by_image.items()
         }
         return sha256_of_json([self._longer_side, images])
 
-    def _listed_as(self, file: StrPath | None) -> str | None:
-        """The name under which this file lists an image."""
+    def _listed_name(self, file: StrPath | None) -> str | None:
+        """Returns the name under which this file lists an image, or None."""
         names = [] if file is None else short_names(os.fspath(file))
-        return next((name for name in names if name in self._listed), None)
+        return next((name for name in names if name in self._by_image), None)
 
     def check_covers(self, splits: Mapping[str, Sequence[Path]]) -> None:
         """Refuses a file that is about other images or splits, or cannot tell two images apart."""
-        images = [image for own in splits.values() for image in own]
+        images = [image for paths in splits.values() for image in paths]
         owners: dict[str, Path] = {}
         for image in images:
-            name = self._listed_as(image)
+            name = self._listed_name(image)
             if name is not None and owners.setdefault(name, image) != image:
                 raise UserError(
                     f"{self.spec.name} has regions for {name}, which could be {owners[name]} or "
@@ -89,14 +89,14 @@ class RegionFile(RegionSource):
         if not owners:
             raise UserError(
                 f"{self.spec.name} has regions for none of the images: it has names such as "
-                f"{next(iter(self._listed))!r}, and they have names such as {images[0].name!r}"
+                f"{next(iter(self._by_image))!r}, and they have names such as {images[0].name!r}"
             )
-        shares = {name: sum(map(self.knows, own)) / len(own) for name, own in splits.items()}
-        covered, bare = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
-        if shares[covered] > 0.5 and not shares[bare]:  # its scores would be of another task
+        shares = {name: sum(map(self.knows, paths)) / len(paths) for name, paths in splits.items()}
+        most, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
+        if shares[most] > 0.5 and not shares[least]:  # its scores would be of another task
             raise UserError(
-                f"{self.spec.name} lists most images of the {covered} split, and none of the "
-                f"{bare} split. Add those, with an empty list of regions if they have none"
+                f"{self.spec.name} lists most images of the {most} split, and none of the "
+                f"{least} split. Add those, with an empty list of regions if they have none"
             )
         if unlisted := len(images) - len(owners):
             logger.warning(
@@ -104,16 +104,16 @@ class RegionFile(RegionSource):
             )
 
     def knows(self, file: StrPath | None) -> bool:
-        return self._listed_as(file) is not None
+        return self._listed_name(file) is not None
 
     def find(self, image: Image.Image, file: StrPath | None) -> list[Region]:
-        if (name := self._listed_as(file)) is None:
+        if (name := self._listed_name(file)) is None:
             return []
         # Neither source turns an image by its EXIF tag.
         size = stored_size(image)
         scale = self._longer_side / max(size) if self._longer_side else 1
         height, width = size[0] * scale, size[1] * scale
-        texts, numbers = self._listed[name]
+        texts, numbers = self._by_image[name]
         return [
             Region(
                 text,
@@ -124,9 +124,9 @@ class RegionFile(RegionSource):
         ]
 
 
-def _read_densecap(document: Any, path: Path, threshold: float) -> Iterator[_Listing]:
-    for at, record in enumerate(field(document, "results", (list,), str(path))):
-        where = f"{path}: results[{at}]"
+def _read_densecap(document: Any, path: Path, threshold: float) -> Iterator[_ImageRegions]:
+    for index, record in enumerate(field(document, "results", (list,), str(path))):
+        where = f"{path}: results[{index}]"
         # Lua writes an empty list as {}.
         columns: list[list[Any]] = [
             [] if lookup(record, key) == {} else field(record, key, (list,), where)
@@ -145,23 +145,24 @@ def _read_densecap(document: Any, path: Path, threshold: float) -> Iterator[_Lis
         yield field(record, "img_name", (str,), where), texts, numbers
 
 
-def _read_visual_genome(document: Any, path: Path) -> Iterator[_Listing]:
+def _read_visual_genome(document: Any, path: Path) -> Iterator[_ImageRegions]:
     records = document if isinstance(document, list) else [document]
     if records and lookup(records[0], "regions") is None:
         raise UserError(
             f'{path} is neither DenseCap\'s results (an object with "opt" and "results") nor '
             'Visual Genome\'s region descriptions (a list of objects with "regions")'
         )
-    for at, record in enumerate(records):
-        where = f"{path}: [{at}]"
+    for record_index, record in enumerate(records):
+        where = f"{path}: [{record_index}]"
         regions = field(record, "regions", (list,), where)
         texts, numbers = [], []
         for index, region in enumerate(regions):
-            place = f"{where}.regions[{index}]"
-            if text := field(region, "phrase", (str,), place).strip():
+            region_where = f"{where}.regions[{index}]"
+            if text := field(region, "phrase", (str,), region_where).strip():
                 sides = ("x", "y", "width", "height")
                 texts.append(plain_text(text))
-                numbers.append([*(number(lookup(region, s), s, place) for s in sides), math.nan])
+                box = [number(lookup(region, side), side, region_where) for side in sides]
+                numbers.append([*box, math.nan])
         # Releases differ in where they keep the image's id.
         holder = regions[0] if regions and lookup(record, "id", "image_id") is None else record
         key = "id" if holder is record and lookup(record, "image_id") is None else "image_id"

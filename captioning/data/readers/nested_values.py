@@ -1,4 +1,4 @@
-"""Reaches the values inside a record's values, which users name as in meta.answer."""
+"""Reads values that are nested inside a record, which users name as in meta.answer."""
 
 import ast
 import contextlib
@@ -10,11 +10,11 @@ from typing import Any
 
 from gridlstm.captioning.data.readers.records import lookup
 
-_OBJECTS = re.compile(r"""(?:\[\s*)?\{\s*["']""")
+_OBJECT_START = re.compile(r"""(?:\[\s*)?\{\s*["']""")
 
 
 def parse_literal(text: str) -> Any:
-    """Gives the value that JSON or Python wrote as this text, or None."""
+    """Parses a text as JSON or as a Python literal, and returns None if it is neither."""
     errors = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(*errors), warnings.catch_warnings():
@@ -23,30 +23,30 @@ def parse_literal(text: str) -> Any:
     return None
 
 
-def is_packed(value: Any) -> bool:
-    """Whether a value is a string that holds objects, as a table's cell must."""
-    return isinstance(value, str) and bool(_OBJECTS.match(value))
+def is_serialized(value: Any) -> bool:
+    """Tells whether a value is a string that spells out objects, as a table's cell must."""
+    return isinstance(value, str) and bool(_OBJECT_START.match(value))
 
 
-def unpacked(value: Any) -> Any:
-    """Gives the objects that a string holds, or else the value itself."""
-    return (parse_literal(value) if is_packed(value) else None) or value
+def deserialize(value: Any) -> Any:
+    """Parses a string that spells out objects, and returns any other value as it is."""
+    return (parse_literal(value) if is_serialized(value) else None) or value
 
 
-def paths_in(value: Any) -> Iterator[tuple[str, ...]]:
+def key_paths(value: Any) -> Iterator[tuple[str, ...]]:
     """Lists the keys that lead to each string or list in a value, through any lists."""
     if isinstance(value, str | list | tuple):
         yield ()
     if isinstance(value, dict):
-        yield from ((str(key), *rest) for key, item in value.items() for rest in paths_in(item))
+        yield from ((str(key), *rest) for key, item in value.items() for rest in key_paths(item))
     elif isinstance(value, list | tuple):
-        yield from (path for item in value for path in paths_in(item) if path)
+        yield from (path for item in value for path in key_paths(item) if path)
 
 
 def values_at(value: Any, keys: Sequence[str]) -> list[Any]:
-    """Gathers what is under a path of keys, through any lists on the way."""
+    """Gathers the values under a path of keys, through any lists on the way."""
     if isinstance(value, list | tuple):
-        return [found for item in value for found in values_at(item, keys)]
+        return [leaf for item in value for leaf in values_at(item, keys)]
     if not keys:
         return [] if value is None else [value]
     return values_at(lookup(value, keys[0]), keys[1:]) if isinstance(value, dict) else []
