@@ -10,9 +10,9 @@ from typing import Any
 
 from gridlstm.captioning.data.vocabulary import (
     SCORING_RULES,
+    remove_dot_above_i,
     separate_characters,
     tokenize,
-    without_second_dot,
 )
 from gridlstm.captioning.errors import IncompleteError, UserError
 from gridlstm.captioning.evaluation import java
@@ -63,7 +63,7 @@ def _tokenize(captions: Sequence[str]) -> list[str]:
     such as the vowel signs of Kannada and Sinhala.
     """
     texts = list(
-        map(without_second_dot, java.treebank(list(map(_without_foreign_marks, captions))))
+        map(remove_dot_above_i, java.treebank(list(map(_without_foreign_marks, captions))))
     )
     for index, caption in enumerate(captions):
         if not caption.isascii():

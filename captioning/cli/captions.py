@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from gridlstm.captioning.cli import decoding, options
 from gridlstm.captioning.data.feature_files import find_feature_files
-from gridlstm.captioning.data.finding import find_images
+from gridlstm.captioning.data.image_search import find_images
 from gridlstm.captioning.data.images import load_image
 from gridlstm.captioning.errors import UserError, one_line
 from gridlstm.captioning.evaluation.results import (

@@ -11,9 +11,9 @@ from gridlstm.captioning.backbone.features import DEFAULT_BACKBONE, PAPER_BACKBO
 from gridlstm.captioning.backbone.network import TOP
 from gridlstm.captioning.cli import options
 from gridlstm.captioning.data.feature_files import KINDS, describe_shape
-from gridlstm.captioning.data.names import is_address
+from gridlstm.captioning.data.names import is_url
 from gridlstm.captioning.data.readers.caption_files import read_listing
-from gridlstm.captioning.data.readers.listing import DOWNLOAD_FIRST, ReadOptions
+from gridlstm.captioning.data.readers.listing import DOWNLOAD_ADVICE, ReadOptions
 from gridlstm.captioning.data.regions import DEFAULT_DETECTOR, DETECT
 from gridlstm.captioning.data.splits import SPLITS
 from gridlstm.captioning.progress import logger
@@ -43,10 +43,10 @@ def inspect(
     reading = ReadOptions(encoding, separator, file_column, caption_column)
     listing = read_listing(captions, reading)
     images = listing.images
-    if listing.doubt and not any(image.split for image in images):
-        logger.warning(f"`prepare` will ask for --split: {listing.doubt}")
-    if addresses := sum(is_address(image.file) for image in images):
-        logger.warning(f"{addresses:,} of the images are addresses. {DOWNLOAD_FIRST}")
+    if listing.split_ambiguity and not any(image.split for image in images):
+        logger.warning(f"`prepare` will ask for --split: {listing.split_ambiguity}")
+    if addresses := sum(is_url(image.file) for image in images):
+        logger.warning(f"{addresses:,} of the images are addresses. {DOWNLOAD_ADVICE}")
     if as_json:
         options.print_json(
             {"images": [{"file": i.file, "split": i.split, "captions": i.captions} for i in images]}

@@ -15,11 +15,11 @@ from torch import Tensor
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.boxes import Box
 from gridlstm.captioning.data import layout
-from gridlstm.captioning.data.feature_files import stacked
+from gridlstm.captioning.data.feature_files import stack_features
 from gridlstm.captioning.data.images import EmbeddedImage, load_image
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.regions.region import Region, regions_within
-from gridlstm.captioning.data.twins import Content, sha256_of_image
+from gridlstm.captioning.data.twins import ImageIdentity, sha256_of_image
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import (
     StrPath,
@@ -118,7 +118,7 @@ class Data:
                     "again, or prepare it anew"
                 )
             self._unchecked_crc32s[row] = None
-        return stacked(features) if features else torch.empty(0, *self.feature_shape).half()
+        return stack_features(features) if features else torch.empty(0, *self.feature_shape).half()
 
     def regions(self, row: int) -> list[Region]:
         """Returns an image's regions above the threshold, in fractions of the backbone's input."""
@@ -144,9 +144,9 @@ class Data:
             return self.folder / layout.EMBEDDED
         return self.image_folder / self.images[row].file
 
-    def content(self, row: int) -> Content:
+    def content(self, row: int) -> ImageIdentity:
         """Returns an image's digest and fingerprint, if the folder's format version has them."""
-        return Content(self.digests[row] if self.digests else None, self._fingerprints[row])
+        return ImageIdentity(self.digests[row] if self.digests else None, self._fingerprints[row])
 
     def image(self, row: int) -> Image.Image:
         """Loads a picture, upright and in RGB. Another one under its name is refused."""

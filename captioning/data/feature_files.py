@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gridlstm.captioning.data.image_formats import SUFFIXES as IMAGE_SUFFIXES
-from gridlstm.captioning.data.names import NameIndex, first_few, image_id
+from gridlstm.captioning.data.names import NameIndex, format_few, image_id
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.readers.streams import check_size
 from gridlstm.captioning.errors import UserError, short_message
@@ -73,7 +73,7 @@ def _choose_key(keys: Sequence[str], path: Path) -> str:
     known = keys if len(keys) == 1 else [key for key in keys if key.lower() in _ARRAY_KEYS]
     if len(known) != 1:
         raise UserError(
-            f"{path} holds the arrays {first_few(keys) or 'none'}. Save the features alone, or "
+            f"{path} holds the arrays {format_few(keys) or 'none'}. Save the features alone, or "
             "as the one that is named 'features'"
         )
     return known[0]
@@ -120,7 +120,7 @@ def _to_grid_or_regions(array: np.ndarray, name: str) -> np.ndarray:
     return array
 
 
-def is_same_kind(shape: Sequence[int], other: Sequence[int]) -> bool:
+def shapes_compatible(shape: Sequence[int], other: Sequence[int]) -> bool:
     """Tells whether one model reads features of both shapes. Regions may differ in number."""
     are_regions = len(shape) == len(other) == 2
     return tuple(shape[are_regions:]) == tuple(other[are_regions:])
@@ -130,7 +130,7 @@ def describe_shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, ("N", shape[1]) if len(shape) == 2 else shape))
 
 
-def stacked(features: Sequence[np.ndarray]) -> Tensor:
+def stack_features(features: Sequence[np.ndarray]) -> Tensor:
     """Stacks features into a batch, and pads regions with rows of zeros."""
     batch = np.zeros((len(features), *max(array.shape for array in features)), np.float16)
     for padded, array in zip(batch, features, strict=True):

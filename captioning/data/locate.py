@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from gridlstm.captioning.data.image_formats import pictures_among
-from gridlstm.captioning.data.names import NameIndex, is_address, is_image_name
+from gridlstm.captioning.data.names import NameIndex, is_image_name, is_url
 from gridlstm.captioning.data.readers.label_studio import original_name
-from gridlstm.captioning.data.readers.listing import DOWNLOAD_FIRST, CaptionedImage
+from gridlstm.captioning.data.readers.listing import DOWNLOAD_ADVICE, CaptionedImage
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import files_under
 
@@ -35,8 +35,8 @@ def locate(
             return folder, located, missing
         first_missing = first_missing or missing
     count, example = f"{len(first_missing)} of {len(images)} images", first_missing[0].file
-    if is_address(example):
-        raise UserError(f"{count} are addresses, such as {example}. {DOWNLOAD_FIRST}")
+    if is_url(example):
+        raise UserError(f"{count} are addresses, such as {example}. {DOWNLOAD_ADVICE}")
     if example == str(first_missing[0].id) and not is_image_name(example):
         raise UserError(
             f"{count} are missing: they have only ids, such as {example}, and no single picture "
@@ -71,7 +71,7 @@ def _base_names(names: list[str]) -> list[str]:
 
 def _id_if_unnamed(image: CaptionedImage) -> str | None:
     """Returns the id of an image without a file name. Beside a name, an id could mislead."""
-    if is_address(image.file):
+    if is_url(image.file):
         return None if image.id is None else str(image.id)
     return None if is_image_name(image.file) else image.file
 

@@ -24,7 +24,7 @@ def is_image_name(text: str) -> bool:
     return bool(_IMAGE_NAME.search(text, max(len(text) - _MAX_NAME_END, 1)))
 
 
-def is_address(text: str) -> bool:
+def is_url(text: str) -> bool:
     return bool(re.fullmatch(r"https?://\S+", text, re.IGNORECASE))
 
 
@@ -33,7 +33,7 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip().replace("\\", "/").casefold())
 
 
-def whole_id(value: Any) -> Id:
+def normalize_id(value: Any) -> Id:
     """Normalizes an id: a number becomes an int, even if a spreadsheet made it 7.0 or "7"."""
     text = str(value).strip() if type(value) in (int, float, str) else ""
     match = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0*)?", text)
@@ -72,9 +72,9 @@ class NameIndex:
 
     def __init__(self, files: Sequence[str], *, by_id: bool = False) -> None:
         self._exact = {file: index for index, file in enumerate(files)}
-        self._paths = unique_places(path_tails(file)[:1] for file in files)
-        self._ends = unique_places(map(short_names, files))
-        self._ids = unique_places(map(_ids_of, files)) if by_id else {}
+        self._paths = unique_indices(path_tails(file)[:1] for file in files)
+        self._ends = unique_indices(map(short_names, files))
+        self._ids = unique_indices(map(_ids_of, files)) if by_id else {}
 
     def find(self, name: str) -> int | None:
         """Returns the index of the file that a name fits, or None."""
@@ -88,10 +88,10 @@ class NameIndex:
                 return table[key]
         if tails and tails[-1] in self._ends:  # the same name in another folder
             return None
-        return self._ids.get(coco_id(name) or whole_id(path)) if self._ids else None
+        return self._ids.get(coco_id(name) or normalize_id(path)) if self._ids else None
 
 
-def unique_places(keys: Iterable[Iterable[object]]) -> dict[object, int | None]:
+def unique_indices(keys: Iterable[Iterable[object]]) -> dict[object, int | None]:
     """Maps each key to the index of the item that has it, or to None if several do."""
     indices: dict[object, int | None] = {}
     for index, item_keys in enumerate(keys):
@@ -101,10 +101,10 @@ def unique_places(keys: Iterable[Iterable[object]]) -> dict[object, int | None]:
 
 
 def _ids_of(file: str) -> list[object]:
-    return [coco_id(file), *map(whole_id, short_names(file)[-1:])]
+    return [coco_id(file), *map(normalize_id, short_names(file)[-1:])]
 
 
-def first_few(names: Iterable[object]) -> str:
+def format_few(names: Iterable[object]) -> str:
     """Formats the first few names, and a count of the rest, for a message."""
     listed = [repr(name)[:80] for name in names]
     more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""

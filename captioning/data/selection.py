@@ -10,7 +10,7 @@ from pathlib import Path
 from gridlstm.captioning.data.feature_files import locate_features
 from gridlstm.captioning.data.images import EmbeddedImage
 from gridlstm.captioning.data.locate import locate
-from gridlstm.captioning.data.names import first_few
+from gridlstm.captioning.data.names import format_few
 from gridlstm.captioning.data.readers import containers
 from gridlstm.captioning.data.readers.caption_files import read_listing
 from gridlstm.captioning.data.readers.listing import CaptionedImage, ReadOptions
@@ -23,7 +23,7 @@ from gridlstm.captioning.data.readers.split_hints import (
 )
 from gridlstm.captioning.data.readers.streams import EmbeddedLocation
 from gridlstm.captioning.data.splits import SPLITS, assign_splits, limit_images
-from gridlstm.captioning.data.twins import Content, identify, sha256_of_image
+from gridlstm.captioning.data.twins import ImageIdentity, identify, sha256_of_image
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.prefetch import prefetch
 from gridlstm.captioning.progress import logger, progress_bar
@@ -107,14 +107,14 @@ def select_images(
     return selection
 
 
-def _identify_images(selection: Selection, has_features: bool, workers: int) -> list[Content]:
+def _identify_images(selection: Selection, has_features: bool, workers: int) -> list[ImageIdentity]:
     """Computes each image's digest and fingerprint, from which random splits follow."""
 
-    def read(source: Path | EmbeddedImage) -> Content:
+    def read(source: Path | EmbeddedImage) -> ImageIdentity:
         try:
-            return Content(sha256_of_image(source)) if has_features else identify(source)
+            return ImageIdentity(sha256_of_image(source)) if has_features else identify(source)
         except (OSError, UserError):  # it is reported and left out when it is decoded
-            return Content(str(source))
+            return ImageIdentity(str(source))
 
     contents = []
     with (
@@ -135,7 +135,7 @@ def _read_source(source: Source, skipped: list[str]) -> _SourceImages:
         raise UserError(f"--split must be train, val, test or {RANDOM}; got {split!r}")
     options = dataclasses.replace(source.options or ReadOptions(), splits=split is None)
     listing = read_listing(path, options)
-    images, ambiguity = listing.images, listing.doubt
+    images, ambiguity = listing.images, listing.split_ambiguity
     if any(image.captions for image in images):
         _skip([image for image in images if not image.captions], "without a caption", skipped)
         images = [image for image in images if image.captions]
@@ -233,6 +233,6 @@ def _merge(parts: list[_SourceImages], skipped: list[str]) -> Selection:
 
 def _skip(images: list[CaptionedImage], reason: str, skipped: list[str]) -> None:
     if images:
-        names = first_few(image.file for image in images)
+        names = format_few(image.file for image in images)
         logger.warning(f"Skipped {len(images)} of the images, {reason}: {names}")
         skipped += (f"{image.file}: {reason}" for image in images)

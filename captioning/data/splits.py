@@ -7,7 +7,7 @@ import random
 from collections.abc import Sequence
 
 from gridlstm.captioning.data.readers.listing import CaptionedImage
-from gridlstm.captioning.data.twins import Content, group_twins
+from gridlstm.captioning.data.twins import ImageIdentity, group_twins
 from gridlstm.captioning.errors import UserError
 
 SPLITS = ("train", "val", "test")
@@ -18,7 +18,7 @@ _MAX_HELD_OUT_TWINS = 10
 
 
 def assign_splits(
-    images: Sequence[CaptionedImage], contents: Sequence[Content], seed: int
+    images: Sequence[CaptionedImage], contents: Sequence[ImageIdentity], seed: int
 ) -> list[CaptionedImage]:
     """Gives a split to each image without one, by its content.
 
@@ -63,7 +63,7 @@ def assign_splits(
     ]
 
 
-def _shared_digests(contents: Sequence[Content]) -> list[str]:
+def _shared_digests(contents: Sequence[ImageIdentity]) -> list[str]:
     """Returns, for each picture, the least digest among it and its twins."""
     groups = group_twins(contents)
     digests = (str(content.sha256) for content in contents)

@@ -26,7 +26,7 @@ _SORTS, _NEIGHBOURS = 32, 8
 _POPCOUNT = np.array([value.bit_count() for value in range(1 << 16)], np.uint8)
 
 
-class Content(NamedTuple):
+class ImageIdentity(NamedTuple):
     """Identifies an image, by its bytes and by its look."""
 
     sha256: str | None  # of its bytes; None before format version 3
@@ -65,7 +65,7 @@ def _faint_pattern() -> np.ndarray:
     return idctn(spectrum, s=(_THUMBNAIL_SIDE,) * 2, norm="ortho")
 
 
-def identify(source: Path | EmbeddedImage) -> Content:
+def identify(source: Path | EmbeddedImage) -> ImageIdentity:
     """Computes an image's digest and fingerprint. A JPEG is decoded at a fraction of its size."""
     with (
         contextlib.suppress(Exception),  # `load_image` says what is wrong with it
@@ -74,11 +74,11 @@ def identify(source: Path | EmbeddedImage) -> Content:
         ) as jpeg,
     ):
         if jpeg.draft(None, (4 * _THUMBNAIL_SIDE,) * 2):
-            return Content(sha256_of_image(source), fingerprint(load_image(jpeg)))
-    return Content(sha256_of_image(source), fingerprint(load_image(source)))
+            return ImageIdentity(sha256_of_image(source), fingerprint(load_image(jpeg)))
+    return ImageIdentity(sha256_of_image(source), fingerprint(load_image(source)))
 
 
-def group_twins(images: Sequence[Content]) -> list[int]:
+def group_twins(images: Sequence[ImageIdentity]) -> list[int]:
     """Returns a number for each image, which it shares with its twins, and with theirs.
 
     Comparing all pairs would be quadratic. So the hashes are sorted many times, each by other bits,

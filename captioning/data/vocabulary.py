@@ -42,7 +42,7 @@ def separate_characters(text: str) -> str:
     return text if text.isascii() else _CHARACTER.sub(r" \g<0> ", text)
 
 
-def without_second_dot(lower_case: str) -> str:
+def remove_dot_above_i(lower_case: str) -> str:
     """Removes the further dot that Unicode's lower case of İ has, and no Turkish word does."""
     return lower_case.replace("i\u0307", "i")
 
@@ -73,7 +73,7 @@ def _chunk_words(
     """Cuts the text between two spaces into words. Cached, as few chunks make up most text."""
     chunk = unicodedata.normalize("NFC", chunk)
     if lower_case:
-        chunk = without_second_dot(chunk.lower()) if fold_dotted_i else chunk.lower()
+        chunk = remove_dot_above_i(chunk.lower()) if fold_dotted_i else chunk.lower()
     chunk = "".join(
         c if keep_joiners and _is_word_joiner(chunk, index) else _replacement(c, punctuation)
         for index, c in enumerate(chunk)

@@ -19,11 +19,11 @@ from torch import Tensor
 from gridlstm.captioning import files
 from gridlstm.captioning.backbone.spec import BackboneSpec
 from gridlstm.captioning.data import layout
-from gridlstm.captioning.data.feature_files import is_same_kind
+from gridlstm.captioning.data.feature_files import shapes_compatible
 from gridlstm.captioning.data.journal import Journal
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.regions.region import Region, RegionSpec
-from gridlstm.captioning.data.twins import Content, group_twins
+from gridlstm.captioning.data.twins import ImageIdentity, group_twins
 from gridlstm.captioning.errors import UserError, one_line
 from gridlstm.captioning.identity import crc32_of_tensors, sha256_of_json
 
@@ -120,7 +120,7 @@ class DataWriter:
         """Adds a batch, with the reason for each of its images that could not be read."""
         shape = self._feature_shape or next((entry.features.shape for entry in entries), ())
         for entry in entries:
-            if not is_same_kind(entry.features.shape, shape):
+            if not shapes_compatible(entry.features.shape, shape):
                 raise UserError(
                     f"the features of {entry.image.file} have the shape {entry.features.shape}, "
                     f"and earlier ones {shape}. Only the N of regions (N,C) may vary"
@@ -214,7 +214,7 @@ def _count_repeated(images: Path) -> int:
     """Counts the pictures that are in more than one split, as themselves or as a twin."""
     with files.reporting_damage(images), images.open("rb") as lines:
         records = [files.parse_stored(line, layout.ImageRecord) for line in lines]
-    groups = group_twins([Content(record.sha256, record.fingerprint) for record in records])
+    groups = group_twins([ImageIdentity(record.sha256, record.fingerprint) for record in records])
     placed = {(group, record.split) for group, record in zip(groups, records, strict=True)}
     return sum(n > 1 for n in collections.Counter(group for group, _ in placed).values())
 

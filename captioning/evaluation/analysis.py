@@ -8,7 +8,7 @@ import numpy as np
 
 from gridlstm.captioning.boxes import Box
 from gridlstm.captioning.data.dataset import Data
-from gridlstm.captioning.data.names import NameIndex, first_few
+from gridlstm.captioning.data.names import NameIndex, format_few
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.evaluation import plots
 from gridlstm.captioning.evaluation.grounding import mean_grounding
@@ -117,7 +117,7 @@ def _boxes_by_row(data: Data, files: Sequence[Path], rows: Sequence[int]) -> dic
     if absent:
         logger.warning(
             f"Localization leaves out {len(absent)} images that --instances lacks: "
-            f"{first_few(absent)}"
+            f"{format_few(absent)}"
         )
     return boxed
 

@@ -5,7 +5,7 @@ import operator
 from typing import NamedTuple
 
 from gridlstm.captioning.data.dataset import Data
-from gridlstm.captioning.data.names import first_few
+from gridlstm.captioning.data.names import format_few
 from gridlstm.captioning.data.splits import SPLITS
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.evaluation.conditions import Conditions
@@ -87,7 +87,7 @@ def hold_out(
         )
         raise UserError(
             f"{model_name} trained on {len(leaked):,} of the {len(usable):,} {split} images of "
-            f"{data.folder}: {first_few(data.images[row].file for row in leaked)}. {advice}"
+            f"{data.folder}: {format_few(data.images[row].file for row in leaked)}. {advice}"
         )
     rows = [row for row in usable if not (skip_trained and row in trained_rows)]
     if not rows:

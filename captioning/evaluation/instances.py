@@ -8,9 +8,9 @@ from PIL import Image
 
 from gridlstm.captioning.boxes import Box
 from gridlstm.captioning.data.images import stored_size, upright_box
-from gridlstm.captioning.data.names import whole_id
-from gridlstm.captioning.data.readers.listing import plain_text
-from gridlstm.captioning.data.readers.records import field, lookup, number
+from gridlstm.captioning.data.names import normalize_id
+from gridlstm.captioning.data.readers.listing import clean_text
+from gridlstm.captioning.data.readers.records import lookup, parse_number, require_field
 from gridlstm.captioning.data.readers.text import parse_json, read_text
 from gridlstm.captioning.errors import UserError
 
@@ -47,13 +47,17 @@ def read_instances(path: Path) -> list[BoxedImage]:
         return ((record, f"{path}: {name}[{index}]") for index, record in enumerate(entries))
 
     categories = {
-        _read_id(record, "id", where): plain_text(field(record, "name", (str,), where)).strip()
+        _read_id(record, "id", where): clean_text(
+            require_field(record, "name", (str,), where)
+        ).strip()
         for record, where in records("categories")
     }
     images: dict[object, BoxedImage] = {}
     for record, where in records("images"):
-        key, file = _read_id(record, "id", where), field(record, "file_name", (str,), where)
-        width, height = (number(lookup(record, side), side, where) for side in ("width", "height"))
+        key, file = _read_id(record, "id", where), require_field(record, "file_name", (str,), where)
+        width, height = (
+            parse_number(lookup(record, side), side, where) for side in ("width", "height")
+        )
         if min(width, height) < 1:
             raise UserError(f"{where}: width and height must be at least 1")
         if images.setdefault(key, BoxedImage(file, {}, (width, height))).file != file:
@@ -65,17 +69,17 @@ def read_instances(path: Path) -> list[BoxedImage]:
         if category not in categories:
             raise UserError(f'{where} has the category_id {category!r}, not in "categories"')
         if str(lookup(record, "iscrowd")).lower() not in ("1", "1.0", "true"):
-            box = _read_box(field(record, "bbox", (list,), where), images[key].size, where)
+            box = _read_box(require_field(record, "bbox", (list,), where), images[key].size, where)
             images[key].boxes.setdefault(categories[category], []).append(box)
     return list(images.values())
 
 
 def _read_id(record: Any, key: str, where: str) -> int | str | None:
-    return whole_id(field(record, key, (int, str), where))
+    return normalize_id(require_field(record, key, (int, str), where))
 
 
 def _read_box(bbox: list[Any], size: tuple[float, float], where: str) -> Box:
-    numbers = [number(value, "each part of bbox", where) for value in bbox]
+    numbers = [parse_number(value, "each part of bbox", where) for value in bbox]
     if len(numbers) != 4 or min(numbers[2:]) < 0:
         raise UserError(f"{where}: bbox must be x, y, width, height; got {numbers!r:.60}")
     (x, y, box_width, box_height), (width, height) = numbers, size

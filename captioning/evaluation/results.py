@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from gridlstm.captioning.data.names import (
     Id,
     NameIndex,
-    first_few,
+    format_few,
     image_id,
-    unique_places,
-    whole_id,
+    normalize_id,
+    unique_indices,
 )
-from gridlstm.captioning.data.readers.listing import CaptionedImage, checked_caption
+from gridlstm.captioning.data.readers.listing import CaptionedImage, clean_caption
 from gridlstm.captioning.data.readers.records import lookup
 from gridlstm.captioning.data.readers.text import looks_like_json, parse_json_values, read_text
 from gridlstm.captioning.errors import UserError
@@ -35,15 +35,15 @@ class Result(NamedTuple):
 def image_ids(files: Sequence[str], listed_ids: Sequence[Id] | None = None) -> list[int | str]:
     """Gives each image its `image_id`. If two would get the same, all get their names."""
     ids = list(map(image_id, files, listed_ids or [None] * len(files)))
-    return ids if len(set(map(whole_id, ids))) == len(set(files)) else list(files)
+    return ids if len(set(map(normalize_id, ids))) == len(set(files)) else list(files)
 
 
 def _parse_result(record: Any, where: str) -> Result:
-    key, caption = whole_id(lookup(record, *_IMAGE_KEYS)), lookup(record, "caption")
+    key, caption = normalize_id(lookup(record, *_IMAGE_KEYS)), lookup(record, "caption")
     if key is None or not isinstance(caption, str):
         lacking = '"image_id"' if key is None else '"caption"'
         raise UserError(f"{where} has no usable {lacking}. A results file is {_EXPECTED_FORMAT}")
-    return Result(key, checked_caption(caption, where))  # as the references are
+    return Result(key, clean_caption(caption, where))  # as the references are
 
 
 def read_results(path: Path) -> list[Result]:
@@ -85,7 +85,7 @@ def _image_indices(results: Sequence[Result], images: Sequence[CaptionedImage]) 
 
     The two are never mixed, since one image's id can be another's name.
     """
-    ids = unique_places([whole_id(image.id)] for image in images)
+    ids = unique_indices([normalize_id(image.id)] for image in images)
     by_id = [ids.get(result.image_id) for result in results]
     if None not in by_id:
         return by_id
@@ -96,7 +96,7 @@ def _image_indices(results: Sequence[Result], images: Sequence[CaptionedImage]) 
 
 def _warn_about_ids(message: str, names: Sequence[object]) -> None:
     if names:
-        logger.warning(f"{message} ({len(names)}): {first_few(names)}")
+        logger.warning(f"{message} ({len(names)}): {format_few(names)}")
 
 
 def pair_with_references(
@@ -117,15 +117,15 @@ def pair_with_references(
     keys = [image.file if image.id is None else image.id for image in images]
     if not captions:
         raise UserError(
-            f"every image id in the results is unknown. They have {first_few(unknown)}, and the "
-            f"references have {first_few(keys)}"
+            f"every image id in the results is unknown. They have {format_few(unknown)}, and the "
+            f"references have {format_few(keys)}"
         )
     _warn_about_ids("Left out unknown image ids, which the references lack", unknown)
     _warn_about_ids("Counted once the image ids that are repeated with the same caption", repeated)
     if conflicting:
         raise UserError(
             "image ids are repeated with different captions: "
-            f"{first_few(dict.fromkeys(conflicting))}. Keep one caption an image"
+            f"{format_few(dict.fromkeys(conflicting))}. Keep one caption an image"
         )
 
     splits = {images[index].split for index in captions}

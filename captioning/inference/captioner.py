@@ -15,7 +15,7 @@ from torch import Tensor
 from gridlstm import resolve_backend
 from gridlstm.captioning.backbone.features import Backbone
 from gridlstm.captioning.data.dataset import Data
-from gridlstm.captioning.data.feature_files import FeatureSource, is_same_kind
+from gridlstm.captioning.data.feature_files import FeatureSource, shapes_compatible
 from gridlstm.captioning.data.images import ImageSource, load_image
 from gridlstm.captioning.data.regions import Region
 from gridlstm.captioning.devices import choose_device
@@ -320,7 +320,7 @@ def _open_runs(folders: Iterable[StrPath], model_class: ModelClasses) -> list[Ru
                 f"{runs[0].folder} holds {runs[0].preset}, and no {given_class.__name__}"
             )
     for run in runs[1:]:
-        same_kind = is_same_kind(run.feature_shape, runs[0].feature_shape)
+        same_kind = shapes_compatible(run.feature_shape, runs[0].feature_shape)
         if not (
             (run.backbone and runs[0].backbone) or (run.backbone is runs[0].backbone and same_kind)
         ):

@@ -17,9 +17,9 @@ from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.data.feature_files import (
     FeatureSource,
     describe_shape,
-    is_same_kind,
     load_features,
-    stacked,
+    shapes_compatible,
+    stack_features,
 )
 from gridlstm.captioning.data.images import ImageSource
 from gridlstm.captioning.data.regions import Region, RegionSource, RegionSpec, open_regions
@@ -99,7 +99,7 @@ class Encoder:
         preprocessing, regions = self.run.preprocessing, []
         if self.region_source:
             file = getattr(source, "filename", None) if isinstance(source, Image.Image) else source
-            if not self.region_source.knows(file):
+            if not self.region_source.covers(file):
                 name, image = self.region_source.spec.name, file or "an image without a file"
                 logger.warning(one_line(f"{name} does not list {image}: it has no regions"))
             regions = self.region_source.regions(photograph, file, preprocessing)
@@ -108,7 +108,7 @@ class Encoder:
     def features_view(self, source: FeatureSource) -> View:
         """Loads one image's features, for a run that was trained on a user's own."""
         features, needed = load_features(source), self.run.feature_shape
-        if not is_same_kind(features.shape, needed):
+        if not shapes_compatible(features.shape, needed):
             name = "an array" if isinstance(source, np.ndarray | Tensor) else source
             raise UserError(
                 f"{name} has features of {describe_shape(features.shape)}, and {self.run.folder} "
@@ -118,7 +118,7 @@ class Encoder:
 
     def from_views(self, views: Sequence[View]) -> Inputs:
         arrays, regions = zip(*views, strict=True)
-        features = self.backbone(arrays) if self.run.backbone else stacked(arrays)
+        features = self.backbone(arrays) if self.run.backbone else stack_features(arrays)
         return self.from_features(features, regions)
 
     def from_rows(self, data: Data, rows: Sequence[int]) -> Inputs:

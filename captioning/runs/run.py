@@ -12,7 +12,7 @@ from gridlstm.captioning import files
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.backbone.spec import BackboneSpec, same_features
 from gridlstm.captioning.data.dataset import Data
-from gridlstm.captioning.data.feature_files import is_same_kind
+from gridlstm.captioning.data.feature_files import shapes_compatible
 from gridlstm.captioning.data.layout import FeatureShape
 from gridlstm.captioning.data.regions import RegionSpec
 from gridlstm.captioning.data.vocabulary import Vocabulary
@@ -168,7 +168,7 @@ class Run:
 
     def check_features(self, data: Data) -> None:
         """Raises UserError unless `data` was prepared as this run's own was."""
-        same_shape = is_same_kind(data.feature_shape, self.feature_shape)
+        same_shape = shapes_compatible(data.feature_shape, self.feature_shape)
         if not (same_shape and same_features(data.backbone, self.backbone)):
             needed = f"{self.backbone}, with its preprocessing" if self.backbone else "--features"
             raise UserError(

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from gridlstm.captioning.data.readers.listing import plain_text
+from gridlstm.captioning.data.readers.listing import clean_text
 from gridlstm.captioning.data.readers.text import looks_like_json, parse_json, read_text
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import logger
@@ -36,7 +36,7 @@ def find_preset(name: str) -> Recipe:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Reads a TOML or JSON file of fields, bare or in their sections."""
-    text = plain_text(read_text(path))
+    text = clean_text(read_text(path))
     try:
         sections = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -14,7 +14,7 @@ import msgspec
 from gridlstm.captioning import files
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.data.layout import Fingerprint
-from gridlstm.captioning.data.twins import Content, group_twins
+from gridlstm.captioning.data.twins import ImageIdentity, group_twins
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.identity import sha256_of_json
 from gridlstm.captioning.runs.run import LAST, TRAINED_IMAGES, Run
@@ -47,7 +47,9 @@ class TrainedImages:
 
     def among(self, data: Data, rows: Sequence[int]) -> list[int]:
         """Selects the rows that it holds, or holds a twin of; by path where there is no digest."""
-        contents = [Content(picture.digest, picture.fingerprint) for picture in self._sorted()]
+        contents = [
+            ImageIdentity(picture.digest, picture.fingerprint) for picture in self._sorted()
+        ]
         twins = set(_rows_with_twins(data, rows, contents))
         paths = {p.path for p in self.pictures if not (p.digest and data.digests)}
         return [
@@ -99,7 +101,7 @@ def without_declared_repeats(data: Data, rows: Sequence[int]) -> list[int]:
     return [row for row in rows if row not in declared]
 
 
-def _rows_with_twins(data: Data, rows: Sequence[int], others: Iterable[Content]) -> list[int]:
+def _rows_with_twins(data: Data, rows: Sequence[int], others: Iterable[ImageIdentity]) -> list[int]:
     """Selects the rows that have a twin among `others`."""
     if not rows:
         return []

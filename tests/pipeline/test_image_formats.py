@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from gridlstm.captioning import Data, UserError
-from gridlstm.captioning.data.finding import find_images
+from gridlstm.captioning.data.image_search import find_images
 from gridlstm.captioning.data.images import load_image, stored_size
 from support.listings import read_captions
 from support.sources import draw, picture, save, write_tar

@@ -10,7 +10,7 @@ from PIL import Image
 from gridlstm.captioning import UserError
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.boxes import box_within
-from gridlstm.captioning.data.finding import find_images
+from gridlstm.captioning.data.image_search import find_images
 from gridlstm.captioning.data.images import load_image, stored_size, upright_box
 
 BOX = (0.25, 0.5, 0.375, 0.75)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from gridlstm.captioning import UserError
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
-from gridlstm.captioning.data.finding import find_images
+from gridlstm.captioning.data.image_search import find_images
 from gridlstm.captioning.data.images import load_image
 from gridlstm.captioning.data.regions import open_regions
 from support.listings import read_captions

@@ -41,7 +41,7 @@ def densecap(*results):
 def test_densecaps_boxes_count_from_one_in_the_scaled_image(source):
     found = source(densecap(DENSECAP))
     assert found.regions(WIDE, "photos/A.JPG", WHOLE) == [("a", (0.25, 0.25, 0.75, 0.5), 3)]
-    assert (found.knows("b.jpg"), found.knows(None)) == (False, False)
+    assert (found.covers("b.jpg"), found.covers(None)) == (False, False)
     assert found.regions(WIDE, "b.jpg", WHOLE) == []
 
 
@@ -57,7 +57,7 @@ def test_the_threshold_is_the_papers_then_the_runs_then_the_given(source):
 
 def test_luas_empty_tables(source):
     found = source(densecap({"img_name": "a.jpg", "captions": {}, "boxes": {}, "scores": {}}))
-    assert (found.knows("a.jpg"), found.find(WIDE, "a.jpg")) == (True, [])
+    assert (found.covers("a.jpg"), found.find(WIDE, "a.jpg")) == (True, [])
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from gridlstm.captioning import Captioner, Data, Run, UserError
-from gridlstm.captioning.data.finding import find_images
+from gridlstm.captioning.data.image_search import find_images
 from gridlstm.captioning.data.readers import sidecars, streams
 from gridlstm.captioning.data.readers.listing import ReadOptions
 from gridlstm.captioning.data.selection import Source, select_images

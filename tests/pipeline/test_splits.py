@@ -11,7 +11,7 @@ from gridlstm.captioning import Data, UserError
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.selection import Source, select_images
 from gridlstm.captioning.data.splits import assign_splits, limit_images
-from gridlstm.captioning.data.twins import Content, sha256_of_image
+from gridlstm.captioning.data.twins import ImageIdentity, sha256_of_image
 from support.sources import draw, picture, save, split_sizes, write_shard
 
 NAMES = [f"{at}.jpg" for at in range(12)]
@@ -23,7 +23,7 @@ def table(names, header="image,caption", row="{},A dog"):
 
 def assigned(digests, seed=0):
     images = [CaptionedImage(str(digest), ["a"]) for digest in digests]
-    return assign_splits(images, [Content(image.file) for image in images], seed)
+    return assign_splits(images, [ImageIdentity(image.file) for image in images], seed)
 
 
 def test_random_splits_are_seeded_and_ignore_the_order():

@@ -11,7 +11,7 @@ from gridlstm.captioning import UserError, evaluate, prepare_data
 from gridlstm.captioning.data import twins
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.splits import assign_splits
-from gridlstm.captioning.data.twins import Content, group_twins, identify
+from gridlstm.captioning.data.twins import ImageIdentity, group_twins, identify
 
 COPIES = {
     "saved again": lambda picture, path: picture.save(path, quality=40),
@@ -90,13 +90,15 @@ def test_the_same_shapes_in_other_colours_or_places_are_no_twins(scenes):
     files = sorted((scenes.parent / "images").iterdir())
     contents = list(map(identify, files))
     red, green, blue = Image.open(files[0]).convert("RGB").split()
-    recoloured = Content("other", twins.fingerprint(Image.merge("RGB", (green, blue, red))))
+    recoloured = ImageIdentity("other", twins.fingerprint(Image.merge("RGB", (green, blue, red))))
     assert len(set(group_twins([*contents, recoloured]))) == len(files) + 1
 
 
 def generated(hashes):
     colours = bytes(twins.FINGERPRINT_BYTES - 32)
-    return [Content(str(at), (own.tobytes() + colours).hex()) for at, own in enumerate(hashes)]
+    return [
+        ImageIdentity(str(at), (own.tobytes() + colours).hex()) for at, own in enumerate(hashes)
+    ]
 
 
 def test_twins_are_found_among_many_with_a_fixed_number_of_comparisons_each(monkeypatch):

@@ -26,9 +26,9 @@ def read_listing(path: Path, options: ReadOptions | None = None) -> Listing:
         raise UserError(f"{path} lists no images")
     listing.report(path)
     if listing.options.splits and not any(image.split for image in images):
-        listing.doubt = split_by_lists(images, path) or listing.doubt
+        listing.split_ambiguity = split_by_lists(images, path) or listing.split_ambiguity
     if path.is_dir() and listing.options.splits and not any(image.split for image in images):
-        listing.doubt = listing.doubt or split_by_paths(images, path)
+        listing.split_ambiguity = listing.split_ambiguity or split_by_paths(images, path)
     return listing
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gridlstm.captioning.data.names import is_address, is_image_name
+from gridlstm.captioning.data.names import is_image_name, is_url
 from gridlstm.captioning.data.readers import chats
 from gridlstm.captioning.data.readers.listing import is_prose, parse_split
 from gridlstm.captioning.data.readers.nested_values import is_serialized
@@ -12,7 +12,7 @@ from gridlstm.captioning.data.readers.records import as_cell, is_error_value
 
 _KIND_TESTS: dict[str, Callable[[str], object]] = {
     "image": is_image_name,
-    "address": is_address,
+    "address": is_url,
     "number": re.compile(r"[-+#]?\d[\d.,:/-]*|true|false", re.IGNORECASE).fullmatch,
     "split": parse_split,
 }

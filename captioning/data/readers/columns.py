@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gridlstm.captioning.data.names import is_address, is_image_name, whole_id
+from gridlstm.captioning.data.names import is_image_name, is_url, normalize_id
 from gridlstm.captioning.data.readers import chats
 from gridlstm.captioning.data.readers.column_kinds import (
     cells_and_kind,
@@ -130,7 +130,9 @@ class Columns:
         candidates = {col: (top_keys[col], self._cells[col]) for col in others}
         self._split_columns, unclear = split_columns(candidates)
         if unclear:
-            listing.doubt = f"the column {self._labels(unclear)} of {path} seems to give splits"
+            listing.split_ambiguity = (
+                f"the column {self._labels(unclear)} of {path} seems to give splits"
+            )
         ids = [top_keys.index(name) for name in ("cocoid", "imageid") if name in top_keys]
         self._id_columns = [col for col in ids if self.kinds[col] != "image"]
         self._flag_columns = [col for col in others if top_keys[col] in listing.REJECTION_FLAGS]
@@ -168,7 +170,7 @@ class Columns:
         flags = [row[col] for col in self._flag_columns]
         captions = listing.unless_rejected(captions, flags, "rows", where)
         has_id = self._id_columns and len(files) == 1
-        image_id = whole_id(_none_if_error(row[self._id_columns[0]])) if has_id else None
+        image_id = normalize_id(_none_if_error(row[self._id_columns[0]])) if has_id else None
         split = _none_if_error(row[self._split_columns[0]]) if self._split_columns else split
         for file in files:
             listing.add(where, file, captions, split, image_id)
@@ -205,7 +207,7 @@ class Columns:
         """Finds the column that names the images."""
         images = self._of_kind(self._top_level, "image")
         urls = self._of_kind(self._top_level, "address")
-        likely = [col for col in images if not is_address(self._cells[col][0])] or images
+        likely = [col for col in images if not is_url(self._cells[col][0])] or images
         searched = likely or self._top_level
         usual = [col for name in FILE_COLUMN_NAMES for col in searched if self._keys[col] == name]
         nested = self._of_kind(self._nested, "image") or self._of_kind(self._nested, "address")

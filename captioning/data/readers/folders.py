@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gridlstm.captioning.data.image_formats import suffix_of
-from gridlstm.captioning.data.names import first_few, is_address
+from gridlstm.captioning.data.names import format_few, is_url
 from gridlstm.captioning.data.readers import sidecars
 from gridlstm.captioning.data.readers.listing import Listing
 from gridlstm.captioning.data.readers.split_hints import UNCLEAR, splits_in_paths
@@ -61,7 +61,9 @@ def _read_files(folder: Path, files: list[str], listing: Listing, read_file: _Re
             unclear = (
                 name for name, split in zip(files, splits, strict=True) if split in (None, UNCLEAR)
             )
-            listing.doubt = f"the files in {folder} seem to be splits, but not {first_few(unclear)}"
+            listing.split_ambiguity = (
+                f"the files in {folder} seem to be splits, but not {format_few(unclear)}"
+            )
         splits = [None] * len(files)
     for name, split in zip(files, splits, strict=True):
         part = Listing(listing.options)
@@ -69,11 +71,11 @@ def _read_files(folder: Path, files: list[str], listing: Listing, read_file: _Re
         read_file(folder / name, part)
         prefix = name[: name.rfind("/") + 1]
         for image in part.images:
-            is_absolute = Path(image.file).is_absolute() or is_address(image.file)
+            is_absolute = Path(image.file).is_absolute() or is_url(image.file)
             file = image.file if is_absolute else prefix + image.file
             listing.add(str(folder / name), file, image.captions, image.split or split, image.id)
         listing.embedded |= {prefix + file: location for file, location in part.embedded.items()}
-        listing.doubt = listing.doubt or part.doubt
+        listing.split_ambiguity = listing.split_ambiguity or part.split_ambiguity
         listing.description = f"{part.description}, from {len(files):,} of the folder's files"
 
 

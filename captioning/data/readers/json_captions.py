@@ -3,7 +3,7 @@
 import collections
 from typing import Any
 
-from gridlstm.captioning.data.names import is_address, is_image_name, whole_id
+from gridlstm.captioning.data.names import is_image_name, is_url, normalize_id
 from gridlstm.captioning.data.readers import chats, label_studio
 from gridlstm.captioning.data.readers.columns import (
     FILE_COLUMN_NAMES,
@@ -16,9 +16,9 @@ from gridlstm.captioning.data.readers.listing import MAX_COLUMNS, Listing, parse
 from gridlstm.captioning.data.readers.records import (
     as_cell,
     caption_texts,
-    field,
     lookup,
     normalize_key,
+    require_field,
 )
 from gridlstm.captioning.data.readers.streams import check_size
 from gridlstm.captioning.errors import UserError
@@ -49,7 +49,7 @@ def read_json_captions(values: list[Any], path: object, listing: Listing) -> Non
     elif isinstance(document, dict) and (parts := _nested_parts(document)):
         are_splits = any(map(parse_split, parts))
         if len(parts) > 1 and not are_splits and listing.options.splits:
-            listing.doubt = f"{path} has the parts {', '.join(map(repr, parts))}"
+            listing.split_ambiguity = f"{path} has the parts {', '.join(map(repr, parts))}"
         for key, part in parts.items():
             _read_records(part, f"{path}: {key[:60]!r}", listing, key if are_splits else None)
     else:
@@ -66,19 +66,21 @@ def _read_coco(document: Any, path: object, listing: Listing) -> None:
     """Reads COCO's layout, in which "annotations" refer to "images" by id."""
     listing.description, files = "COCO captions", dict[str, Any]()
     # References that were made for scoring may have no names, or no list of images at all.
-    listed = field(document, "images", (list,), str(path)) if lookup(document, "images") else []
+    listed = (
+        require_field(document, "images", (list,), str(path)) if lookup(document, "images") else []
+    )
     for index, record in enumerate(listed):
         where = f"{path}: images[{index}]"
-        image_id = field(record, "id", (int, str), where)
+        image_id = require_field(record, "id", (int, str), where)
         file = _coco_file_name(record, where) or str(image_id)
         if files.setdefault(str(image_id).strip(), file) != file:
             raise UserError(f"{where} repeats the id {image_id!r} of another file")
         listing.add(where, file, [], lookup(record, "split"), image_id)
     if "annotations" not in map(normalize_key, document):  # as in COCO's test sets
         return
-    for index, record in enumerate(field(document, "annotations", (list,), str(path))):
+    for index, record in enumerate(require_field(document, "annotations", (list,), str(path))):
         where = f"{path}: annotations[{index}]"
-        image_id = field(record, "image_id", (int, str), where)
+        image_id = require_field(record, "image_id", (int, str), where)
         record = {normalize_key(name): value for name, value in record.items()}
         if "caption" not in record:
             if "bbox" in record:
@@ -97,9 +99,9 @@ def _read_coco(document: Any, path: object, listing: Listing) -> None:
 def _coco_file_name(image: Any, where: str) -> str | None:
     """Returns the file's name in one of COCO's "images", if it has one."""
     if lookup(image, "file_name"):
-        return str(field(image, "file_name", (str,), where))
+        return str(require_field(image, "file_name", (str,), where))
     names = (as_cell(lookup(image, key)) for key in FILE_COLUMN_NAMES)
-    return next((name for name in names if is_image_name(name) and not is_address(name)), None)
+    return next((name for name in names if is_image_name(name) and not is_url(name)), None)
 
 
 def _read_karpathy(images: list[Any], path: object, listing: Listing) -> None:
@@ -107,11 +109,11 @@ def _read_karpathy(images: list[Any], path: object, listing: Listing) -> None:
     listing.description = "Karpathy's JSON"
     for index, record in enumerate(images):
         where = f"{path}: images[{index}]"
-        file = field(record, "filename", (str,), where).strip()
+        file = require_field(record, "filename", (str,), where).strip()
         if lookup(record, "filepath"):
-            file = f"{field(record, 'filepath', (str,), where).strip().rstrip('/')}/{file}"
-        captions = caption_texts(field(record, "sentences", (list,), where), where)
-        image_id = whole_id(lookup(record, "cocoid", "imgid"))
+            file = f"{require_field(record, 'filepath', (str,), where).strip().rstrip('/')}/{file}"
+        captions = caption_texts(require_field(record, "sentences", (list,), where), where)
+        image_id = normalize_id(lookup(record, "cocoid", "imgid"))
         listing.add(where, file, captions, lookup(record, "split"), image_id)
 
 

@@ -4,7 +4,7 @@ import re
 import urllib.parse
 from typing import Any
 
-from gridlstm.captioning.data.names import is_address, is_image_name
+from gridlstm.captioning.data.names import is_image_name, is_url
 from gridlstm.captioning.data.readers.records import as_cell, caption_texts, lookup, normalize_key
 
 _UPLOAD_PATH = re.compile(r"/data/upload/(?:\d+/)?(?:[0-9a-f]{8}-)?([^/]+)\Z")
@@ -42,7 +42,7 @@ def as_records(tasks: list[Any], path: object, *, keep_shown: bool) -> list[dict
 def _is_image_or_split(key: str, value: Any) -> bool:
     """Tells whether an entry of a task's data gives its image or its split."""
     cell = as_cell(value)
-    return normalize_key(key) == "split" or is_image_name(cell) or is_address(cell)
+    return normalize_key(key) == "split" or is_image_name(cell) or is_url(cell)
 
 
 def _entered_texts(task: Any, where: str) -> dict[str, list[str]]:

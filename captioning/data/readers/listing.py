@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from gridlstm.captioning.data.names import Id, is_address, is_image_name
+from gridlstm.captioning.data.names import Id, is_image_name, is_url
 from gridlstm.captioning.data.readers import chats
 from gridlstm.captioning.data.readers.nested_values import deserialize
 from gridlstm.captioning.data.readers.records import caption_texts, is_error_value, normalize_key
@@ -16,7 +16,7 @@ from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import logger
 
 MAX_CAPTION_CHARACTERS, MAX_COLUMNS = 10_000, 1000
-DOWNLOAD_FIRST = (
+DOWNLOAD_ADVICE = (
     "Download the images first: img2dataset does that, and its output can be read. If you have "
     "them, give their folder to --images, and any column of their names or ids to --file-column"
 )
@@ -64,7 +64,7 @@ class Listing:
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
         self.description = ""  # of the format, for `inspect`
-        self.doubt: str | None = None  # a hint of splits that is only partly understood
+        self.split_ambiguity: str | None = None  # a hint of splits that is only partly understood
         self.embedded: dict[str, EmbeddedLocation] = {}  # by the image's `file`
         self.notes: dict[str, tuple[int, str]] = {}
         self._images: dict[str, CaptionedImage] = {}
@@ -82,15 +82,15 @@ class Listing:
         if is_error_value(file):
             self.note("rows have a spreadsheet's error for an image", where)
             return
-        if is_address(file) and not is_image_name(file):
+        if is_url(file) and not is_image_name(file):
             if image_id is None:
                 raise UserError(
-                    f"{where} has an address, {file[:60]}, for an image. {DOWNLOAD_FIRST}"
+                    f"{where} has an address, {file[:60]}, for an image. {DOWNLOAD_ADVICE}"
                 )
             file = str(image_id)
         name = unicodedata.normalize("NFC", file)
         image = self._images.setdefault(name, CaptionedImage(file, [], id=image_id))
-        for text in filter(str.strip, (checked_caption(text, where) for text in captions)):
+        for text in filter(str.strip, (clean_caption(text, where) for text in captions)):
             if is_error_value(text):
                 self.note("captions are left out as a spreadsheet's errors", where)
             else:
@@ -132,13 +132,13 @@ class Listing:
             logger.warning(f"{path}: {count:,} of the {problem}, such as {location}")
 
 
-def checked_caption(caption: str, where: str) -> str:
+def clean_caption(caption: str, where: str) -> str:
     """Cleans a caption's text, and refuses one that is too long."""
     check_size(f"{where}: a caption", len(caption), MAX_CAPTION_CHARACTERS, "characters")
-    return plain_text(caption)
+    return clean_text(caption)
 
 
-def plain_text(text: str) -> str:
+def clean_text(text: str) -> str:
     """Composes accents, replaces no-break spaces, and removes NULs and colour codes."""
     return unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).replace("\xa0", " ")
 

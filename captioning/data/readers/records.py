@@ -36,7 +36,7 @@ def lookup(record: Any, *names: str) -> Any:
     return next((normalized[key] for key in map(normalize_key, names) if key in normalized), None)
 
 
-def field(record: Any, key: str, types: tuple[type, ...], where: str) -> Any:
+def require_field(record: Any, key: str, types: tuple[type, ...], where: str) -> Any:
     """Returns a record's value under `key`, which must be of one of the `types`."""
     value = lookup(record, key)
     if isinstance(value, float) and value.is_integer():  # as a data frame writes its ids
@@ -46,7 +46,7 @@ def field(record: Any, key: str, types: tuple[type, ...], where: str) -> Any:
     return value
 
 
-def number(value: Any, label: str, where: str) -> float:
+def parse_number(value: Any, label: str, where: str) -> float:
     """Parses a finite number, which may be in quotation marks."""
     try:
         if not isinstance(value, bool) and math.isfinite(result := float(value)):
@@ -67,7 +67,7 @@ def image_names(value: Any, key: str, where: str) -> list[str]:
     if value in (None, ""):
         return []
     items = value if isinstance(value, list) and not isinstance(value, RepeatedValues) else [value]
-    return [str(field({key: item}, key, (str, int), where)) for item in items]
+    return [str(require_field({key: item}, key, (str, int), where)) for item in items]
 
 
 def caption_texts(value: Any, where: str) -> list[str]:

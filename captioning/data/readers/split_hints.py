@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from gridlstm.captioning.data.names import NameIndex, first_few, name_key, short_names
+from gridlstm.captioning.data.names import NameIndex, format_few, name_key, short_names
 from gridlstm.captioning.data.readers.listing import CaptionedImage, parse_split, set_split
 from gridlstm.captioning.data.readers.text import read_text
 from gridlstm.captioning.errors import UserError
@@ -84,7 +84,7 @@ def split_by_paths(images: Sequence[CaptionedImage], folder: Path) -> str | None
         return None
     pairs = zip(images, splits, strict=True)
     if unclear := [image.file for image, split in pairs if split in (None, UNCLEAR)]:
-        return f"the images' paths seem to give splits, but not those of {first_few(unclear)}"
+        return f"the images' paths seem to give splits, but not those of {format_few(unclear)}"
     for image, split in zip(images, splits, strict=True):
         image.split = split
     return None

@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from gridlstm.captioning.data.names import NUMBERING, is_address, is_image_name, whole_id
+from gridlstm.captioning.data.names import NUMBERING, is_image_name, is_url, normalize_id
 from gridlstm.captioning.data.readers.columns import (
     FILE_COLUMN_NAMES,
     SAMPLE_ROWS,
@@ -64,14 +64,14 @@ def add_rows(
                 f"{where}: {file[:60]!r} has no image. If it continues the caption above, join the "
                 "lines or quote that caption"
             )
-        if not file or (expects_name and not _ANY_SUFFIX.search(file) and not is_address(file)):
+        if not file or (expects_name and not _ANY_SUFFIX.search(file) and not is_url(file)):
             expected = "name#n" if _CAPTION_NUMBER.search(rows[0].cells[0]) else "an image's name"
             raise UserError(
                 f"{where}: expected {expected} in column {columns.file + 1}; got {file[:60]!r}. "
                 "Correct the line or, if it is a header, give a name in it to --caption-column"
             )
         if columns.kinds[columns.file] == "number":  # a data frame writes the id 7 as 7.0
-            files = [str(whole_id(name)) for name in files]
+            files = [str(normalize_id(name)) for name in files]
         captions = columns.texts(values, where) or _misplaced_caption(cells, columns)
         columns.add(where, [_CAPTION_NUMBER.sub("", f) for f in files], captions, cells, split)
     return str(columns)
@@ -120,14 +120,14 @@ def _first_row_with_image(top: list[list[str]]) -> int | None:
     """Finds the first row that names an image, by preference one with several cells."""
     indices = [index for index, cells in enumerate(top) if any(map(is_image_name, cells))]
     if not indices and not any(map(is_header, top)):
-        indices = [index for index, cells in enumerate(top) if any(map(is_address, cells))]
+        indices = [index for index, cells in enumerate(top) if any(map(is_url, cells))]
     return next((index for index in indices if len(top[index]) > 1), next(iter(indices), None))
 
 
 def _may_be_data(cells: list[str], example: list[str]) -> bool:
     """Tells whether a row could give an image a caption. `example` is a data row or the header."""
     files = (
-        is_image_name(c) or is_address(c) or normalize_key(c) in FILE_COLUMN_NAMES for c in example
+        is_image_name(c) or is_url(c) or normalize_key(c) in FILE_COLUMN_NAMES for c in example
     )
     column = next((column for column, is_file in enumerate(files) if is_file), 0)
     file, rest = "".join(cells[column : column + 1]), cells[:column] + cells[column + 1 :]

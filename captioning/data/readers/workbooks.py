@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from gridlstm.captioning.data.names import is_address, is_image_name
+from gridlstm.captioning.data.names import is_image_name, is_url
 from gridlstm.captioning.data.readers.columns import is_header
 from gridlstm.captioning.data.readers.listing import Listing
 from gridlstm.captioning.data.readers.rows import Row
@@ -29,7 +29,7 @@ def read(path: Path, listing: Listing) -> None:
     tables = {title: rows for title, rows in sheets.items() if _is_table(rows)} or sheets
     splits = {title: find_split_word(title) if len(tables) > 1 else None for title in tables}
     if any(splits.values()) and {None, UNCLEAR} & set(splits.values()):
-        listing.doubt = f"{path} has the sheets {', '.join(map(repr, tables))}"
+        listing.split_ambiguity = f"{path} has the sheets {', '.join(map(repr, tables))}"
         splits = {}
     for title, rows in sheets.items():
         where = f"{path}, sheet {title!r}"
@@ -44,7 +44,7 @@ def _is_table(rows: list[Row]) -> bool:
     top = [row.cells for row in rows[: MAX_TITLE_LINES + 1] if len(row.cells) > 1]
     return any(
         sum(is_header([cell]) for cell in cells) > 1
-        or any(is_image_name(cell) and not is_address(cell) for cell in cells)
+        or any(is_image_name(cell) and not is_url(cell) for cell in cells)
         for cells in top
     )
 

@@ -82,7 +82,7 @@ class RegionSource(abc.ABC):
         """Returns the regions of `file`'s loaded `image`, in fractions of the backbone's input."""
         return regions_within(self.find(image, file), preprocessing.window)
 
-    def knows(self, file: StrPath | None) -> bool:
+    def covers(self, file: StrPath | None) -> bool:
         """Tells whether the source covers an image. One that it does not gets no regions."""
         return True
 

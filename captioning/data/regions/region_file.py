@@ -11,8 +11,8 @@ from PIL import Image
 
 from gridlstm.captioning.data.images import stored_size, upright_box
 from gridlstm.captioning.data.names import path_tails, short_names
-from gridlstm.captioning.data.readers.listing import plain_text
-from gridlstm.captioning.data.readers.records import field, lookup, number
+from gridlstm.captioning.data.readers.listing import clean_text
+from gridlstm.captioning.data.readers.records import lookup, parse_number, require_field
 from gridlstm.captioning.data.readers.text import parse_json_values, read_text
 from gridlstm.captioning.data.regions.region import FILE, Region, RegionSource, RegionSpec
 from gridlstm.captioning.errors import UserError
@@ -38,7 +38,7 @@ class RegionFile(RegionSource):
         if lookup(document, "results") is not None:
             threshold = DEFAULT_LOGIT if threshold is None else threshold
             size = lookup(lookup(document, "opt"), "image_size")
-            self._longer_side = number(size, "opt.image_size", str(path))
+            self._longer_side = parse_number(size, "opt.image_size", str(path))
             if self._longer_side < 1:
                 raise UserError(f"{path}: opt.image_size must be at least 1; got {size}")
             listings = _read_densecap(document, path, threshold)
@@ -91,7 +91,7 @@ class RegionFile(RegionSource):
                 f"{self.spec.name} has regions for none of the images: it has names such as "
                 f"{next(iter(self._by_image))!r}, and they have names such as {images[0].name!r}"
             )
-        shares = {name: sum(map(self.knows, paths)) / len(paths) for name, paths in splits.items()}
+        shares = {name: sum(map(self.covers, paths)) / len(paths) for name, paths in splits.items()}
         most, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
         if shares[most] > 0.5 and not shares[least]:  # its scores would be of another task
             raise UserError(
@@ -103,7 +103,7 @@ class RegionFile(RegionSource):
                 f"{self.spec.name} does not list {unlisted:,} of the images, so they get no regions"
             )
 
-    def knows(self, file: StrPath | None) -> bool:
+    def covers(self, file: StrPath | None) -> bool:
         return self._listed_name(file) is not None
 
     def find(self, image: Image.Image, file: StrPath | None) -> list[Region]:
@@ -125,11 +125,11 @@ class RegionFile(RegionSource):
 
 
 def _read_densecap(document: Any, path: Path, threshold: float) -> Iterator[_ImageRegions]:
-    for index, record in enumerate(field(document, "results", (list,), str(path))):
+    for index, record in enumerate(require_field(document, "results", (list,), str(path))):
         where = f"{path}: results[{index}]"
         # Lua writes an empty list as {}.
         columns: list[list[Any]] = [
-            [] if lookup(record, key) == {} else field(record, key, (list,), where)
+            [] if lookup(record, key) == {} else require_field(record, key, (list,), where)
             for key in ("captions", "boxes", "scores")
         ]
         if len({len(column) for column in columns}) > 1:
@@ -138,11 +138,11 @@ def _read_densecap(document: Any, path: Path, threshold: float) -> Iterator[_Ima
         for text, box, score in zip(*columns, strict=True):
             if not isinstance(text, str) or not isinstance(box, list) or len(box) != 4:
                 raise UserError(f"{where} needs a text and x, y, width, height for each region")
-            if (score := number(score, "a score", where)) > threshold and text.strip():
-                x, y, width, height = (number(value, "a box's side", where) for value in box)
-                texts.append(plain_text(text).strip())
+            if (score := parse_number(score, "a score", where)) > threshold and text.strip():
+                x, y, width, height = (parse_number(value, "a box's side", where) for value in box)
+                texts.append(clean_text(text).strip())
                 numbers.append([x - 1, y - 1, width, height, score])  # Lua counts from 1
-        yield field(record, "img_name", (str,), where), texts, numbers
+        yield require_field(record, "img_name", (str,), where), texts, numbers
 
 
 def _read_visual_genome(document: Any, path: Path) -> Iterator[_ImageRegions]:
@@ -154,16 +154,16 @@ def _read_visual_genome(document: Any, path: Path) -> Iterator[_ImageRegions]:
         )
     for record_index, record in enumerate(records):
         where = f"{path}: [{record_index}]"
-        regions = field(record, "regions", (list,), where)
+        regions = require_field(record, "regions", (list,), where)
         texts, numbers = [], []
         for index, region in enumerate(regions):
             region_where = f"{where}.regions[{index}]"
-            if text := field(region, "phrase", (str,), region_where).strip():
+            if text := require_field(region, "phrase", (str,), region_where).strip():
                 sides = ("x", "y", "width", "height")
-                texts.append(plain_text(text))
-                box = [number(lookup(region, side), side, region_where) for side in sides]
+                texts.append(clean_text(text))
+                box = [parse_number(lookup(region, side), side, region_where) for side in sides]
                 numbers.append([*box, math.nan])
         # Releases differ in where they keep the image's id.
         holder = regions[0] if regions and lookup(record, "id", "image_id") is None else record
         key = "id" if holder is record and lookup(record, "image_id") is None else "image_id"
-        yield str(field(holder, key, (int, str), where)), texts, numbers
+        yield str(require_field(holder, key, (int, str), where)), texts, numbers

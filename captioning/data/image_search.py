@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gridlstm.captioning.data.images import EmbeddedImage, is_image
-from gridlstm.captioning.data.names import first_few
+from gridlstm.captioning.data.names import format_few
 from gridlstm.captioning.data.readers import containers
 from gridlstm.captioning.data.readers.streams import EmbeddedLocation
 from gridlstm.captioning.errors import UserError
@@ -43,7 +43,7 @@ def find_images(paths: Iterable[Path]) -> list[Path | EmbeddedImage]:
         if len(results) == count_before:
             raise UserError(f"{path} holds no images, among {len(files):,} files")
         if non_images:
-            names = first_few(file.name for file in non_images)
+            names = format_few(file.name for file in non_images)
             logger.warning(f"{path}: {len(non_images):,} of its files are not images: {names}")
     return results
 
