@@ -128,11 +128,6 @@ def test_a_guessed_code_page_is_reported_with_the_words_that_it_gives(read, mess
     assert re.search("read as Windows-1252.*A café.*--encoding", messages())
 
 
-def test_a_file_that_mixes_encodings_is_not_garbled_in_silence(read, messages):
-    first, _ = read("a.jpg,café\n".encode() + b"b.jpg,caf\xe9\n")
-    assert re.search(f"not all Unicode.*{first.captions[0]}.*garbled", messages())
-
-
 def test_an_accent_is_found_at_the_end_of_a_long_file(read):
     content = "a.jpg,A dog runs on the grass\n" * 10_000 + "b.jpg,A café\n"
     for encoding in ("utf-8", "cp1252"):
@@ -199,8 +194,9 @@ MANY = "".join(f"{at}.jpg\tA dog runs\tid{at}\n" for at in range(9))
         ('[{"image": "a.jpg", "image": "b.jpg", "text": "A"}]', 'no usable "image"'),
         (json.dumps({"train": RECORDS[:1], "eval": RECORDS[1:2]}), "split 'eval'.*--split"),
         (gzip.compress(TABLE.encode())[:-12], "damaged or cut short"),
+        (("a.jpg,Żółty\n" * 9).encode() + b"b.jpg,\xc5\n", "at line 10.*--encoding"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_what_is_ambiguous_or_unusable_is_refused(read, content, message):
     with pytest.raises(UserError, match=message):

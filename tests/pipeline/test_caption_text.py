@@ -36,22 +36,17 @@ PLAIN = ["A dog runs on the grass", "Two men ride red bikes", "A child eats an a
 
 
 @pytest.mark.parametrize("kind", ["folder", "shard"])
+@pytest.mark.parametrize("others", [3, 600])
 @pytest.mark.parametrize(
-    ("encoding", "texts", "others"),
+    ("encoding", "texts"),
     [
-        *(
-            ("cp1252", texts, others)
-            for others in (3, 600)
-            for texts in (
-                ["a naïve dog"],
-                [f"a naïve dog at the café {at}" for at in range(4)],
-                ["A naïve painting of a dog", "A café at night"],
-            )
-        ),
-        ("cp1257", ["Suns skrien pa zaļo zāli", "Divi bērni spēlējas pludmalē"], 3),
-        ("cp1251", ["собака бежит по траве", "мужчина читает книгу"], 3),
+        ("cp1252", ["a naïve dog"]),
+        ("cp1252", [f"a naïve dog at the café {at}" for at in range(4)]),
+        ("cp1257", ["Suns skrien pa zaļo zāli", "Divi bērni spēlējas pludmalē"]),
+        ("cp1252", ["A naïve painting of a dog", "A café at night"]),
+        ("cp1251", ["собака бежит по траве", "мужчина читает книгу"]),
     ],
-    ids=range(8),
+    ids=["one", "each", "latvian", "two", "cyrillic"],
 )
 def test_one_line_sidecars_share_a_code_page(tmp_path, messages, kind, others, encoding, texts):
     saved = [(f"{PLAIN[at % 3]} at {at}", "ascii") for at in range(others)]

@@ -23,6 +23,8 @@ from gridlstm.captioning.errors import UserError
 MAX_SIDECAR_BYTES = 10_000_000
 TEXT_SUFFIXES = (".txt", ".text", ".caption")
 SIDECAR_SUFFIXES = (*TEXT_SUFFIXES, ".json")
+# Some files without accents help to show the language, but too many would drown out another one.
+_PLAIN_PER_ACCENTED = 3
 _BOX_LABEL = re.compile(r"\d+( +[01]\.\d+){4,}")  # as YOLO's labels are
 
 
@@ -87,7 +89,9 @@ def _text_encodings(contents: dict[str, bytes], folder: object) -> dict[str, str
     encodings = {name: detect_encoding(raw) for name, raw in texts.items()}
     legacy = {name: raw for name, raw in texts.items() if is_code_page(encodings[name])}
     accented = [name for name, raw in legacy.items() if not raw.isascii()]
-    if accented and (code_page := detect_encoding(b"\n".join(legacy.values()))):
+    plain = [name for name, raw in legacy.items() if raw.isascii()]
+    judged = [*plain[: _PLAIN_PER_ACCENTED * len(accented)], *accented]
+    if accented and (code_page := detect_encoding(b"\n".join(legacy[name] for name in judged))):
         encodings |= dict.fromkeys(legacy, code_page)
         example = f"{folder}/{accented[0]} (1 of {len(accented):,} such files)"
         sample = legacy[accented[0]].decode(code_page, "replace")

@@ -13,6 +13,7 @@ from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import logger
 
 _NOT_ASCII = re.compile(r"[^\0-\x7f]")
+_MARKDOWN_FENCE = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
 _COMMENTS: Any = re.compile(r"(?:[ \t]*(?:(?://|#).*)?\n)*")
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]"])')
 _SPACE: Any = re.compile(r"\s*")
@@ -46,6 +47,8 @@ def decode(content: bytes, name: object, encoding: str | None = None, *, flag: s
     """
     if not (codec := encoding or detect_encoding(content)):
         raise UserError(f"{name} is not text. {_advice(flag)}")
+    if not encoding and is_code_page(codec) and _has_utf8_accents(content):
+        codec = "utf-8"  # so that it is refused, with the line of its first stray byte
     try:
         text = content.decode(codec)
     except LookupError as error:
@@ -61,7 +64,13 @@ def decode(content: bytes, name: object, encoding: str | None = None, *, flag: s
     text = re.sub(r"\r\n?", "\n", text).replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
     if not encoding and is_code_page(codec):
         report_code_page(name, codec, text, flag)
-    return text
+    return fenced[1] if (fenced := _MARKDOWN_FENCE.fullmatch(text)) else text
+
+
+def _has_utf8_accents(content: bytes) -> bool:
+    """Tells whether most accents are valid UTF-8. Read in a code page, they would be garbled."""
+    valid = len(content.decode(errors="ignore")) - len(content.decode("ascii", "ignore"))
+    return valid >= max(content.decode(errors="replace").count("\ufffd"), 1)
 
 
 def report_code_page(name: object, code_page: str, text: str, flag: str) -> None:
@@ -70,7 +79,7 @@ def report_code_page(name: object, code_page: str, text: str, flag: str) -> None
         before = text[max(first.start() - 20, 0) : first.start()].rpartition("\n")[2]
         sample = before + text[first.start() : first.start() + 20].partition("\n")[0].rstrip()
         logger.warning(
-            f"{name} is not all Unicode, and is read as {code_page}. Is {sample!r} garbled? "
+            f"{name} is not Unicode, and is read as {code_page}. Is {sample!r} garbled? "
             + _advice(flag)
         )
 
