@@ -1,4 +1,4 @@
-"""Values that reach the layers beside their arguments, such as the backend of `use_backend`.
+"""Holds the settings that reach layers without being arguments, such as that of `use_backend`.
 
 Each thread has its own. Activation checkpointing runs a part of forward again during backward, when
 they have changed, and on a GPU in another thread. So a checkpoint is made to restore them.
@@ -19,14 +19,14 @@ _by_name: "weakref.WeakValueDictionary[str, Ambient]" = weakref.WeakValueDiction
 
 
 class _Shared:
-    """What all threads see of an `Ambient`."""
+    """Holds the part of an `Ambient` that all threads share."""
 
     def __init__(self) -> None:
         self.latest: Any = None  # a writer may leave its value here, for threads that have none
 
 
 class Ambient(threading.local):
-    """A value for each thread, which is None at first.
+    """Holds a value for each thread, which is None at first.
 
     A copy or a pickle is the same object, so that a copy of what reads it stays informed.
     """
@@ -39,7 +39,7 @@ class Ambient(threading.local):
         return ambient, (self.name,)
 
     def split_if_copied(self, memo: dict[Any, Any], redirect: Callable[["Ambient"], None]) -> None:
-        """If this `deepcopy` goes on to a reader, that gets a new one, which `redirect` is told."""
+        """Gives a reader that this `deepcopy` reaches a new Ambient, and calls `redirect` on it."""
         memo[self] = redirect
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "Ambient":
@@ -61,7 +61,7 @@ class Ambient(threading.local):
 
 
 def ambient(name: str | None = None) -> Ambient:
-    """The one of this name, or a new one. Pickles name this function."""
+    """Returns the Ambient of this name, or a new one. Pickles name this function."""
     name = name or uuid.uuid4().hex
     return _by_name.setdefault(name, Ambient(name, _Shared()))
 
@@ -78,7 +78,7 @@ def _set_all(values: Mapping[Ambient, Any]) -> Iterator[None]:
             variable.value = value
 
 
-class _WithPresentValues:
+class _WithCurrentValues:
     """Calls a function with the values that this thread has now."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -92,10 +92,10 @@ class _WithPresentValues:
 
 
 def record_in_checkpoints() -> None:
-    """Makes every checkpoint around the caller restore the present values, if it has none yet."""
+    """Makes every checkpoint around the caller restore the current values, if it has none yet."""
     if torch.compiler.is_compiling():
         return
     for checkpoint, attribute in enclosing_checkpoints():
         function = getattr(checkpoint, attribute, None)
-        if function is not None and not isinstance(function, _WithPresentValues):
-            setattr(checkpoint, attribute, _WithPresentValues(function))
+        if function is not None and not isinstance(function, _WithCurrentValues):
+            setattr(checkpoint, attribute, _WithCurrentValues(function))

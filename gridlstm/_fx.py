@@ -16,11 +16,11 @@ def is_traced(*arguments: object) -> bool:
     return any(isinstance(argument, Proxy) for argument in arguments)
 
 
-def record(function: Callable[..., Any], given: dict[str, Any]) -> Any:
+def record(function: Callable[..., Any], call_locals: dict[str, Any]) -> Any:
     """Adds a call of a function or of a module's method to the graph, given the call's `locals`."""
     parameters = inspect.signature(function).parameters.values()
-    args = tuple(given[p.name] for p in parameters if p.kind != p.KEYWORD_ONLY)
-    kwargs = {p.name: given[p.name] for p in parameters if p.kind == p.KEYWORD_ONLY}
+    args = tuple(call_locals[p.name] for p in parameters if p.kind != p.KEYWORD_ONLY)
+    kwargs = {p.name: call_locals[p.name] for p in parameters if p.kind == p.KEYWORD_ONLY}
     tracer: Any = next(a.tracer for a in (*args, *kwargs.values()) if isinstance(a, Proxy))
     if not inspect.ismethod(function):
         return tracer.create_proxy("call_function", function, args, kwargs)

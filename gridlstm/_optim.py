@@ -1,4 +1,4 @@
-"""Parameter groups for optimizers."""
+"""Sorts a model's parameters into groups for optimizers."""
 
 from typing import Any
 
@@ -40,9 +40,9 @@ def parameter_groups(model: nn.Module, weight_decay: float = 0.01) -> list[dict[
     embeddings: set[nn.Parameter] = set()
     for module in model.modules():
         # Of the class, since a wrapper such as torch.compile's passes on its model's attributes.
-        if names := getattr(type(module), "no_weight_decay", None):
-            listed = names(module)
-            exempt.update(p for name, p in module.named_parameters() if name in listed)
+        if no_weight_decay := getattr(type(module), "no_weight_decay", None):
+            exempt_names = no_weight_decay(module)
+            exempt.update(p for name, p in module.named_parameters() if name in exempt_names)
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             embeddings.update(module.parameters())
 

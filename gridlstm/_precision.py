@@ -1,4 +1,4 @@
-"""Which precision a call runs in: autocast, and TensorFloat-32."""
+"""Decides which precision a call runs in, under autocast and TensorFloat-32."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ def _has_autocast(device_type: str) -> bool:
 
 
 def autocast_dtype(lead: object) -> torch.dtype | None:
-    """The dtype that autocast asks for on this tensor's device, if it is on."""
+    """Returns the dtype that autocast asks for on this tensor's device, if it is on."""
     if isinstance(lead, Tensor):
         device = lead.device.type
         if _has_autocast(device) and torch.is_autocast_enabled(device):
@@ -44,7 +44,7 @@ def allows_tf32(device: torch.device) -> bool:
 
 
 def precision_name(dtype: torch.dtype, tf32: bool) -> str:
-    """Such as "bfloat16"; "tf32" for float32 products that may use TensorFloat-32."""
+    """Names a precision, such as "bfloat16". Float32 that may use TensorFloat-32 is "tf32"."""
     return "tf32" if tf32 and dtype == torch.float32 else str(dtype).removeprefix("torch.")
 
 
@@ -54,7 +54,7 @@ def dtype_of(precision: str) -> torch.dtype:
 
 @contextlib.contextmanager
 def matmul_precision(precision: str) -> Iterator[None]:
-    """Inside, a GPU's float32 products use TensorFloat-32 if it is "tf32", and are else exact.
+    """Makes a GPU's float32 products use TensorFloat-32 for "tf32", and else full float32.
 
     The process may have begun otherwise, as under TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1.
     """

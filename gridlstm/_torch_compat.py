@@ -1,4 +1,4 @@
-"""Every use of torch's private functions, which a new version of torch may change."""
+"""Holds every use of torch's private functions, which a new version of torch may change."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,18 +20,18 @@ under_torch_func = torch._C._are_functorch_transforms_active
 
 
 def constant_when_traced(function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without its import of the compiler and of Triton."""
+    """Does what torch.compiler.assume_constant_result does, but imports no compiler or Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def dispatch_modes() -> list[Any]:
-    """The active TorchDispatchModes, such as a FlopCounterMode's."""
+    """Lists the active TorchDispatchModes, such as a FlopCounterMode's."""
     return _python_dispatch._get_current_dispatch_mode_stack()
 
 
 def is_eager() -> bool:
-    """Whether code just runs: it is not being traced, transformed or differentiated forwards."""
+    """Tells whether code runs eagerly: not traced, transformed or in forward-mode autograd."""
     return not (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
@@ -41,7 +41,7 @@ def is_eager() -> bool:
 
 
 def only_vmap_and_grad() -> bool:
-    """Whether forward mode, and every other transform of torch.func, is off."""
+    """Tells whether forward mode is off, and every transform of torch.func but vmap and grad."""
     functorch = torch._C._functorch
     kinds = (functorch.TransformType.Vmap, functorch.TransformType.Grad)
     active = functorch.get_interpreter_stack() or ()
@@ -63,7 +63,7 @@ def remove_forward_hooks(module: nn.Module, hooks: Sequence[Any]) -> None:
 
 
 def child_table(module: nn.Module) -> dict[str, Any]:
-    """The dict in which a module keeps its children. A module of TorchScript has none."""
+    """Returns the dict in which a module keeps its children. A module of TorchScript has none."""
     return module._modules if isinstance(module._modules, dict) else {}
 
 
@@ -72,7 +72,7 @@ def set_child_table(module: nn.Module, children: dict[str, Any]) -> None:
 
 
 def not_a_view(tensor: Tensor) -> Tensor:
-    """The same memory and strides, as a tensor that autograd takes for no view of another.
+    """Returns a tensor with the same memory and strides, which autograd does not take for a view.
 
     The modules return such tensors: a change in place drops the hooks of a view, and with them
     FSDP's gathering of the parameters for backward. Nothing may have saved the view's base for
@@ -84,8 +84,10 @@ def not_a_view(tensor: Tensor) -> Tensor:
 
 
 def enclosing_checkpoints() -> Iterator[tuple[object, str]]:
-    """Each activation checkpoint that the caller is in, with its attribute for the function that
-    backward will run again."""
+    """Yields each activation checkpoint that the caller is in.
+
+    With it comes the name of its attribute for the function that backward will run again.
+    """
     for pack in _pack_hooks():  # a checkpoint without reentry is in the closure of its hook
         if getattr(pack, "__module__", None) == checkpoint.__name__:
             for cell in pack.__closure__ or ():
@@ -101,7 +103,7 @@ def enclosing_checkpoints() -> Iterator[tuple[object, str]]:
 
 
 def _pack_hooks() -> list[Any]:
-    """Those of every active `saved_tensors_hooks`. torch shows only the innermost pair."""
+    """Lists the pack hooks of all active `saved_tensors_hooks`. torch shows only the innermost."""
     autograd: Any = torch._C._autograd
     pairs = []
     while pair := autograd._top_saved_tensors_default_hooks(False):
@@ -118,27 +120,27 @@ def scan(
     inputs: Sequence[Tensor],
     constants: Sequence[Tensor],
 ) -> Sequence[Tensor]:
-    """A loop that an exporter keeps as one, without gradients.
+    """Runs a loop, without gradients, that an exporter keeps as a loop and does not unroll.
 
     `step(*state, *rows of inputs, *constants)` returns the next state, then its outputs. The result
     is the last state, then the stacked outputs.
     """
     from torch._higher_order_ops.scan import scan_op
 
-    def laid_out(tensors: Sequence[Tensor]) -> list[Tensor]:
-        """A state must keep its strides, even those of size 1, which `contiguous` leaves alone."""
+    def contiguous_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copies a state to fixed strides, even on axes of size 1, which `contiguous` skips."""
         return [t.clone(memory_format=torch.contiguous_format) for t in tensors]
 
     def loop_body(*arguments: Tensor) -> Sequence[Tensor]:
         results = step(*arguments)
-        return *laid_out(results[: len(state)]), *results[len(state) :]
+        return *contiguous_copies(results[: len(state)]), *results[len(state) :]
 
     state, inputs, constants = ([t.detach() for t in part] for part in (state, inputs, constants))
-    return scan_op(loop_body, laid_out(state), inputs, tuple(constants))
+    return scan_op(loop_body, contiguous_copies(state), inputs, tuple(constants))
 
 
 def holds_values(tensor: Tensor) -> bool:
-    """Whether Python may branch on its values: it is not being traced, faked or batched."""
+    """Tells whether Python may branch on a tensor's values: it is not traced, faked or batched."""
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         and not under_torch_func()
@@ -147,7 +149,7 @@ def holds_values(tensor: Tensor) -> bool:
 
 
 def has_hooks(layer: torch.nn.Module) -> bool:
-    """Whether calling it would run a hook, its own or a global one."""
+    """Tells whether calling a layer would run a hook, its own or a global one."""
     kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
     everywhere = torch.nn.modules.module
     return any(

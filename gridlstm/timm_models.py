@@ -1,4 +1,4 @@
-"""An image classifier built from GridLSTM2d. Importing this module registers it with timm."""
+"""Defines an image classifier built from GridLSTM2d, and registers it with timm on import."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ __all__ = ["GridLSTMNet", "gridlstm_nano"]
 
 
 class _Block(nn.Module):
-    """A transformer's block, with a grid in place of attention, on (B,C,R,S)."""
+    """Runs a transformer block on (B,C,R,S), with a Grid LSTM in place of attention."""
 
     def __init__(self, width: int, drop_path: float) -> None:
         super().__init__()
@@ -67,23 +67,23 @@ class GridLSTMNet(nn.Module):
         self.grad_checkpointing = False
         self.stem = nn.Conv2d(in_chans, widths[0] // 2, 4, 4)
         self.stages, self.feature_info = nn.Sequential(), []
-        rates = iter(drop_path_rate * at / max(sum(depths) - 1, 1) for at in range(sum(depths)))
-        inputs = self.stem.out_channels
-        for at, (width, depth) in enumerate(zip(widths, depths, strict=True)):
-            down = nn.Sequential(LayerNorm2d(inputs), nn.Conv2d(inputs, width, 3, 2, 1))
+        rates = iter(drop_path_rate * i / max(sum(depths) - 1, 1) for i in range(sum(depths)))
+        in_channels = self.stem.out_channels
+        for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
+            down = nn.Sequential(LayerNorm2d(in_channels), nn.Conv2d(in_channels, width, 3, 2, 1))
             blocks = (_Block(width, next(rates)) for _ in range(depth))
             self.stages.append(nn.Sequential(down, *blocks))
-            info = {"num_chs": width, "reduction": 8 * 2**at, "module": f"stages.{at}"}
+            info = {"num_chs": width, "reduction": 8 * 2**stage, "module": f"stages.{stage}"}
             self.feature_info.append(info)
-            inputs = width
-        self.head = NormMlpClassifierHead(inputs, num_classes, None, global_pool, drop_rate)
+            in_channels = width
+        self.head = NormMlpClassifierHead(in_channels, num_classes, None, global_pool, drop_rate)
 
     def group_matcher(self, coarse: bool = False) -> dict[str, str]:
-        """The groups of parameters for layer-wise decay of the learning rate."""
+        """Groups the parameters for layer-wise decay of the learning rate."""
         return {"stem": r"^stem", "blocks": r"^stages\.(\d+)" + ("" if coarse else r"\.(\d+)")}
 
     def no_weight_decay(self) -> set[str]:
-        """The gates' biases, which have three axes, and so would pass for weights."""
+        """Names the gates' biases, which have three axes, and so would pass for weights."""
         return {name for name, _ in self.named_parameters() if name.endswith("mixer.bias")}
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
@@ -91,7 +91,7 @@ class GridLSTMNet(nn.Module):
         self.grad_checkpointing = enable
 
     def get_classifier(self) -> nn.Module:
-        """The last linear layer."""
+        """Returns the last linear layer."""
         return self.head.fc
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
@@ -100,22 +100,22 @@ class GridLSTMNet(nn.Module):
         self.head.reset(num_classes, global_pool)
 
     def forward_features(self, x: Tensor) -> Tensor:
-        """The last stage's feature map."""
+        """Computes the last stage's feature map."""
         x = self.stem(x.contiguous(memory_format=torch.channels_last))
         if self.grad_checkpointing:
             return checkpoint_seq(self.stages, x, flatten=True)
         return self.stages(x)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        """The logits of a feature map, or with `pre_logits` its pooled features."""
+        """Computes the logits of a feature map, or with `pre_logits` its pooled features."""
         return self.head(x, pre_logits=pre_logits)
 
     def forward(self, x: Tensor) -> Tensor:
-        """The logits of a batch of images."""
+        """Computes the logits of a batch of images."""
         return self.forward_head(self.forward_features(x))
 
 
-_CONFIG = {
+_DEFAULT_CFG = {
     "input_size": (3, 224, 224),
     "pool_size": (7, 7),
     "num_classes": 1000,
@@ -125,12 +125,12 @@ _CONFIG = {
     "classifier": "head.fc",
 }
 # timm looks for this name.
-default_cfgs = generate_default_cfgs({"gridlstm_nano": _CONFIG})
+default_cfgs = generate_default_cfgs({"gridlstm_nano": _DEFAULT_CFG})
 
 
 @register_model
 def gridlstm_nano(pretrained: bool = False, **options: Any) -> nn.Module:
-    """A GridLSTMNet with stages of 64, 128 and 256 channels, and 8 blocks.
+    """Builds a GridLSTMNet with stages of 64, 128 and 256 channels, and 8 blocks.
 
     Args:
         pretrained: must be False, since there are no published weights.

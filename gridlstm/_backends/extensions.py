@@ -15,7 +15,10 @@ def load(name: str) -> ModuleType:
 
 
 def why_missing(name: str, cure: str) -> str | None:
-    """One line, with the reason that the build recorded and its log, if there are any."""
+    """Says in one line why an extension does not load, or returns None if it does.
+
+    The line has the reason that the build recorded, and the path of its log, if there are any.
+    """
     try:
         load(name)
     except ImportError as error:

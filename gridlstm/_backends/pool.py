@@ -20,17 +20,17 @@ from gridlstm._backends import extensions
 MIN_BYTES = 256 << 10  # malloc reuses smaller ones itself
 MAX_IDLE_BYTES = 2 << 30
 _MAX_OVER_PEAK = 1.25
-_THREAD_FLOATS = 1 << 19
+_THREAD_WORKSPACE_FLOATS = 1 << 19
 
 
 def _size_class(size: int) -> int:
-    """Eight to an octave, so that a batch of slightly longer captions still fits."""
+    """Rounds a size up, in eight steps an octave, so that slightly longer captions still fit."""
     step = 1 << size.bit_length() - 4
     return -(-size // step) * step
 
 
 def _size_classes(least: int, most: float) -> Iterator[int]:
-    """Those from one size to another, in rising order."""
+    """Yields the size classes from `least` to `most` bytes, in rising order."""
     size = _size_class(least)
     while size <= most:
         yield size
@@ -38,7 +38,7 @@ def _size_classes(least: int, most: float) -> Iterator[int]:
 
 
 class _IdleBlocks:
-    """Blocks by age and by size class. No method's time grows with their number."""
+    """Indexes unused blocks by age and by size class. No method's time grows with their number."""
 
     def __init__(self) -> None:
         self.bytes = 0
@@ -51,7 +51,7 @@ class _IdleBlocks:
         self.bytes += len(block)
 
     def pop_newest(self, sizes: Iterable[int]) -> np.ndarray | None:
-        """The last used block, which may still be in cache, of the first size that has one."""
+        """Takes the last used block, which may still be in cache, of the first size with any."""
         for size in sizes:
             if blocks := self._by_size.get(size):
                 key, block = blocks.popitem()
@@ -67,7 +67,10 @@ class _IdleBlocks:
 
 
 class BufferPool:
-    """Its blocks are torch's memory, which profilers see, as arrays, whose views can be watched.
+    """Lends out CPU tensors, and reuses their memory once they are freed.
+
+    Its blocks are torch's memory, so that profilers see them. It keeps them as NumPy arrays, whose
+    views it can watch with weak references.
 
     It never waits for its lock, whose holder may be this very thread, or gone after a fork.
     """
@@ -99,11 +102,11 @@ class BufferPool:
         return torch.frombuffer(lent, dtype=dtype).resize_(shape)  # `view` would make it a view
 
     def workspace(self, floats: int) -> Tensor:
-        """For one kernel. A small one is this thread's own, and serves all its launches."""
-        if floats > _THREAD_FLOATS or torch.are_deterministic_algorithms_enabled():
+        """Returns scratch memory for one kernel. A thread reuses one for all its small launches."""
+        if floats > _THREAD_WORKSPACE_FLOATS or torch.are_deterministic_algorithms_enabled():
             return self.empty((floats,), torch.float32)
         if not hasattr(self._thread, "workspace"):
-            self._thread.workspace = unpooled((_THREAD_FLOATS,), torch.float32)
+            self._thread.workspace = unpooled((_THREAD_WORKSPACE_FLOATS,), torch.float32)
         return self._thread.workspace
 
     def trim(self, limit: float) -> None:
@@ -143,7 +146,7 @@ class BufferPool:
 
 
 def unpooled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An ordinary tensor, on huge pages if it is large."""
+    """Allocates an ordinary tensor, on huge pages if it is large."""
     buffer = torch.empty(shape, dtype=dtype, device="cpu")
     # On a Zen 5 virtual machine, 40 MB fault in within 15 ms as small pages, and 3 ms as huge ones.
     if buffer.nbytes >= 4 << 20:

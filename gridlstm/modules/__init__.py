@@ -1,4 +1,4 @@
-"""The ops as `nn.Module`s. `gridlstm.functional` documents the shapes."""
+"""Wraps the ops as `nn.Module`s. `gridlstm.functional` documents the shapes."""
 
 from gridlstm.modules.grids import AttentionGridLSTM, BiGridLSTM, GridLSTM
 from gridlstm.modules.sentinel import AdaptiveAttention, SentinelAttentionCell, SentinelLSTM

@@ -71,7 +71,7 @@ class SetGridSize:
             )
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "SetGridSize":
-        """The copy tells the same block, unless that is copied along with it."""
+        """Makes a copy that informs the same block, or the block's copy if that is made too."""
         twin = SetGridSize(self.grid, self.merges)
         self.grid.split_if_copied(memo, functools.partial(setattr, twin, "grid"))
         return twin
@@ -88,8 +88,8 @@ def _is_sequential(module: nn.Module) -> bool:
     return type(module).forward is nn.Sequential.forward
 
 
-def _holder(host: nn.Module) -> tuple[list[str], nn.Module]:
-    """The path from a host to the module that holds its block, and that module.
+def _find_holder(host: nn.Module) -> tuple[list[str], nn.Module]:
+    """Finds the module that holds a host's block. Returns the path to it, and the module.
 
     A container with a `forward` of its own would take a new child for one more of its layers.
     """
@@ -101,12 +101,12 @@ def _holder(host: nn.Module) -> tuple[list[str], nn.Module]:
 
 
 def has_block(host: nn.Module) -> bool:
-    return hasattr(_holder(host)[1], CHILD)
+    return hasattr(_find_holder(host)[1], CHILD)
 
 
 def attach(block: Any, host: nn.Module, hook: RunBlock, undo: contextlib.ExitStack) -> None:
     """Makes the host hold and run the block, with a hook like this one."""
-    path, holder = _holder(host)
+    path, holder = _find_holder(host)
     if not hasattr(holder, CHILD):
         holder.add_module(CHILD, block)
         undo.callback(delattr, holder, CHILD)
@@ -115,39 +115,39 @@ def attach(block: Any, host: nn.Module, hook: RunBlock, undo: contextlib.ExitSta
         undo.callback(host.register_forward_hook(block.hook, prepend=True, with_kwargs=True).remove)
 
 
-def _hooks(module: nn.Module) -> list[RunBlock | SetGridSize]:
+def _block_hooks(module: nn.Module) -> list[RunBlock | SetGridSize]:
     return [hook for hook in forward_hooks(module) if isinstance(hook, RunBlock | SetGridSize)]
 
 
 def _held_block(module: nn.Module) -> Any:
-    """An inserted block that this module holds for a hook, which may be another module's."""
+    """Returns the inserted block that this module holds for a hook, its own or another module's."""
     block = child_table(module).get(CHILD)
     return block if getattr(block, "hook", None) and not _is_sequential(module) else None
 
 
-def _is_involved(module: nn.Module) -> bool:
-    return bool(_hooks(module)) or _held_block(module) is not None
+def _has_hook_or_block(module: nn.Module) -> bool:
+    return bool(_block_hooks(module)) or _held_block(module) is not None
 
 
 def _count_blocks(module: nn.Module) -> int:
     return sum(name.rpartition(".")[2] == CHILD for name, _ in module.named_modules())
 
 
-def _brings_the_block(new: nn.Module, old: nn.Module) -> bool:
-    """Whether it runs a block already: as a copy, a trace or a wrapper of the old module."""
+def _already_runs_block(new: nn.Module, old: nn.Module) -> bool:
+    """Tells whether `new` runs the block already, as a copy, a trace or a wrapper of `old`."""
     has_child = CHILD in child_table(new)
-    has_hooks = all(hook in _hooks(new) for hook in _hooks(old))
+    has_hooks = all(hook in _block_hooks(new) for hook in _block_hooks(old))
     if (has_hooks and (has_child or CHILD not in child_table(old))) or old in new.modules():
         return True
     blocks = _count_blocks(new)
     is_trace = isinstance(new, torch.jit.ScriptModule | torch.fx.GraphModule)
-    if has_child and not (is_trace or _hooks(new) or _is_sequential(new)):
+    if has_child and not (is_trace or _block_hooks(new) or _is_sequential(new)):
         blocks -= 1  # a tool has copied the children, and no hook runs this one
     return blocks >= _count_blocks(old) > 0
 
 
 def _hand_over(old: nn.Module, new: nn.Module, undo: contextlib.ExitStack) -> None:
-    hooks, held = _hooks(old), _held_block(old)
+    hooks, held = _block_hooks(old), _held_block(old)
     is_fused = held is not None and held.hook.path == CHILD and held.hook not in hooks
     if is_fused:  # `fuse_modules` has taken its hook away, and may keep it inside the fused module
         hooks.append(held.hook)
@@ -176,14 +176,14 @@ _replaced: "weakref.WeakKeyDictionary[nn.Module, tuple[int, contextlib.ExitStack
 )
 
 
-def _replacement(children: Mapping[str, Any], name: str, new: Any) -> Any:
-    """What to store for `new` in a table of children. It has the block of the child before it."""
+def _with_block(children: Mapping[str, Any], name: str, new: Any) -> Any:
+    """Returns what to store as child `name`: `new`, with the block of the child it replaces."""
     if not isinstance(new, nn.Module):
         return new
     if _replaced and _replaced.get(new, (None,))[0] == id(children):
         _replaced.pop(new)[1].close()  # the children were only changing places
     old = children.get(name)
-    if old is None or old is new or not _is_involved(old):
+    if old is None or old is new or not _has_hook_or_block(old):
         return new
     if any(child is old for key, child in children.items() if key != name):
         return new
@@ -193,9 +193,9 @@ def _replacement(children: Mapping[str, Any], name: str, new: Any) -> Any:
     is_adapter = getattr(new, "base_layer", None) is old
     if is_adapter:
         _hand_over(old, new, undo)
-        remove_forward_hooks(old, _hooks(old))
+        remove_forward_hooks(old, _block_hooks(old))
         child_table(old).pop(CHILD, None)
-    elif not _brings_the_block(new, old):
+    elif not _already_runs_block(new, old):
         if not new.state_dict():  # such as an activation, which may serve many places at once
             new = copy.deepcopy(new)
         _hand_over(old, new, undo)
@@ -205,25 +205,25 @@ def _replacement(children: Mapping[str, Any], name: str, new: Any) -> Any:
 
 @functools.cache
 def _watch_every_module() -> None:
-    """Sees `setattr` and `add_module`, also on a parent that is built after the insertion."""
+    """Hooks every module's `setattr` and `add_module`, even a parent's that is built later."""
 
     def on_registration(parent: nn.Module, name: str, new: Any) -> Any:
         children = child_table(parent)
-        return new if isinstance(children, WatchedChildren) else _replacement(children, name, new)
+        return new if isinstance(children, WatchedChildren) else _with_block(children, name, new)
 
     torch.nn.modules.module.register_module_module_registration_hook(on_registration)
 
 
 class WatchedChildren(dict[str, Any]):
-    """A module's table of children, for tools that write to it directly, as quantization does."""
+    """Holds a module's children, and notices a tool that writes to it, as quantization does."""
 
     def __setitem__(self, name: str, new: Any) -> None:
-        super().__setitem__(name, _replacement(self, name, new))
+        super().__setitem__(name, _with_block(self, name, new))
 
 
 def keep_connected(model: nn.Module) -> None:
-    """From now on, a module that replaces a host in this model takes over its block."""
+    """Makes any module that later replaces a host in this model take over the host's block."""
     _watch_every_module()
     for parent in model.modules():
-        if any(map(_is_involved, parent.children())):
+        if any(map(_has_hook_or_block, parent.children())):
             set_child_table(parent, WatchedChildren(child_table(parent)))

@@ -1,4 +1,4 @@
-"""What every module needs to live inside other libraries' models."""
+"""Defines the layers' base class, which lets them work inside other libraries' models."""
 
 import contextlib
 import copy
@@ -14,7 +14,7 @@ Device = torch.device | str | int | None
 
 @contextlib.contextmanager
 def unsharded(parameter: Tensor) -> Iterator[Tensor]:
-    """A plain tensor to fill, which becomes the parameter's value.
+    """Yields a plain tensor to fill, which becomes the parameter's value.
 
     For a parameter that FSDP has sharded, all ranks must call this, and get the first one's value.
     Were each to draw its own shard from the same seed, the shards would be equal.
@@ -34,7 +34,7 @@ def draw_uniform(parameter: Tensor, bound: float) -> None:
 
 
 class Layer(nn.Module):
-    """A subclass makes its parameters, and then calls `reset_parameters`."""
+    """Initializes a layer. A subclass makes its parameters, and then calls `reset_parameters`."""
 
     _awaits_values = False
 
@@ -81,5 +81,5 @@ class Layer(nn.Module):
 
     @property
     def _leaf(self) -> nn.Module:
-        """A torch.fx graph cannot call its own root, so it calls this twin with the same state."""
+        """Returns a shallow copy for a torch.fx graph to call, since it cannot call its root."""
         return copy.copy(self)

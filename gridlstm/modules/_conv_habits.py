@@ -1,4 +1,4 @@
-"""Catches a convolution's arguments, typed for a layer that takes its place."""
+"""Rejects a convolution's arguments that were passed to the layer that replaces it."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,10 @@ _CONV_KEYWORDS = ("kernel_size", "padding", "dilation", "groups", "padding_mode"
 
 
 def _is_kernel_size(size: object, channels: object, stride: object) -> bool:
-    """A hidden size is plausible if h and h' together are as wide as the output."""
+    """Tells whether a positional hidden size looks like a kernel size.
+
+    It passes for a hidden size if h and h' together are as wide as the output.
+    """
     if isinstance(size, tuple | list):
         return True
     usual = size in (*_KERNEL_SIZES, stride)
@@ -19,7 +22,7 @@ def _is_kernel_size(size: object, channels: object, stride: object) -> bool:
 
 
 def without_kernel_size(widths: int) -> Callable[[Constructor], Constructor]:
-    """For a constructor that takes so many numbers of channels, and then the hidden size."""
+    """Guards a constructor that takes `widths` numbers of channels, and then the hidden size."""
 
     def decorate(constructor: Constructor) -> Constructor:
         @functools.wraps(constructor)

@@ -13,11 +13,11 @@ from gridlstm.modules import _tokens
 from gridlstm.modules._padding import Reduction, Reductions
 from gridlstm.modules.vision import GridLSTM2d
 
-WITNESSES = (nn.Conv2d, nn.ConvTranspose2d, nn.MaxPool2d, nn.AvgPool2d, GridLSTM2d)
+SPATIAL_LAYERS = (nn.Conv2d, nn.ConvTranspose2d, nn.MaxPool2d, nn.AvgPool2d, GridLSTM2d)
 
 
 class FeatureMap(NamedTuple):
-    """The output (B,C,R,S) of one of the `WITNESSES`."""
+    """Describes the output (B,C,R,S) of one of the `SPATIAL_LAYERS`."""
 
     module: nn.Module
     shape: Sequence[int]
@@ -25,26 +25,26 @@ class FeatureMap(NamedTuple):
 
 
 class Source(NamedTuple):
-    """Tokens are the cells of this module's output, after so many merges of 2×2 patches."""
+    """Names the module whose output's cells are the tokens, after `merges` merges of 2×2."""
 
     module: nn.Module
     merges: int
 
 
 def merged(grid: Sequence[int], merges: int) -> tuple[int, int]:
-    """An odd row or column is padded, as in Swin."""
+    """Returns a grid's size after merges of 2×2 patches. An odd side is padded, as in Swin."""
     factor = 2**merges
     return (grid[0] + factor - 1) // factor, (grid[1] + factor - 1) // factor
 
 
-def _grids(feature_map: FeatureMap) -> Iterator[tuple[tuple[int, int], Source]]:
+def _merged_grids(feature_map: FeatureMap) -> Iterator[tuple[tuple[int, int], Source]]:
     grid = feature_map.shape[2:]
     for merges in range((max(grid) - 1).bit_length() + 1):
         yield merged(grid, merges), Source(feature_map.module, merges)
 
 
 def image_format(name: str, x: Tensor, maps: Sequence[FeatureMap]) -> str:
-    known = {grid for m in maps if m.shape[0] == len(x) for grid, _ in _grids(m)}
+    known = {grid for m in maps if m.shape[0] == len(x) for grid, _ in _merged_grids(m)}
     readings = {"NCHW": tuple(x.shape[2:]), "NHWC": tuple(x.shape[1:3])}
     possible = [input_format for input_format, grid in readings.items() if grid in known]
     if len(possible) != 1:
@@ -58,10 +58,10 @@ def image_format(name: str, x: Tensor, maps: Sequence[FeatureMap]) -> str:
 def token_grid(
     name: str, x: Tensor, earlier: Sequence[FeatureMap], prefix: int | None
 ) -> tuple[tuple[int, int], Source]:
-    """The grid of the tokens x (B,N,C), and the module that sets it."""
+    """Finds the grid of the tokens x (B,N,C), and the module that sets it."""
     # Of the sources of one grid, the last one with the fewest merges stays.
-    every = [pair for m in earlier if m.shape[0] == len(x) for pair in _grids(m)]
-    known = dict(sorted(every, key=lambda pair: -pair[1].merges))
+    sources = [pair for m in earlier if m.shape[0] == len(x) for pair in _merged_grids(m)]
+    known = dict(sorted(sources, key=lambda pair: -pair[1].merges))
     possible = [grid for grid in known if _tokens.fits(x.shape[1], grid, prefix)]
     if len(possible) > 1:  # on a tiny grid, a smaller one with more prefix tokens would fit too
         exact = [grid for grid in possible if grid[0] * grid[1] == x.shape[1]]
@@ -75,7 +75,7 @@ def token_grid(
 
 
 def _reduction(feature_map: FeatureMap, axis: int) -> Reduction:
-    """That of one convolution or pooling, along its rows (0) or its columns (1)."""
+    """Finds how one convolution or pooling shrinks its rows (axis 0) or columns (axis 1)."""
 
     def setting(name: str, default: int) -> int:
         value = getattr(feature_map.module, name, default)
@@ -93,17 +93,17 @@ def _reduction(feature_map: FeatureMap, axis: int) -> Reduction:
 
 
 def reductions(grid: tuple[int, int], earlier: Sequence[FeatureMap]) -> Reductions | None:
-    """How the model gets from its image to this grid, if the convolutions and poolings show it."""
+    """Finds how the model shrinks its image to `grid`, if its convolutions and poolings show it."""
     if not earlier:
         return None
     image = tuple(earlier[0].input_shape[2:])
     known = {image: (Reduction(1, 0), Reduction(1, 0))}
 
-    def find(wanted: Sequence[int]) -> Reductions | None:
-        """Between those layers, patches may have been merged."""
+    def find(target: Sequence[int]) -> Reductions | None:
+        """Finds the reductions to a grid, allowing for patches merged between the layers."""
         for merges in range(max(image).bit_length() + 1):
             for source, (rows, cols) in reversed(known.items()):
-                if merged(source, merges) == tuple(wanted):
+                if merged(source, merges) == tuple(target):
                     merge = Reduction.rounding_up(2**merges)
                     return merge.after(rows), merge.after(cols)
         return None
@@ -116,11 +116,11 @@ def reductions(grid: tuple[int, int], earlier: Sequence[FeatureMap]) -> Reductio
 
 
 def features(name: str, output: Any) -> Tensor:
-    """What a block would work on: the output, or the first of a tuple."""
+    """Returns the tensor that a block would work on: the output, or a tuple's first item."""
     x = output[0] if type(output) is tuple and output else output
     if not (isinstance(x, Tensor) and x.dim() in (3, 4) and x.is_floating_point()):
-        found = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
+        actual = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
         raise ValueError(
-            f"after must name modules that return an image or tokens; {name!r} returns {found}"
+            f"after must name modules that return an image or tokens; {name!r} returns {actual}"
         )
     return x

@@ -11,11 +11,11 @@ from gridlstm import _checks
 from gridlstm._ambient import ambient
 
 _MASK = ambient("padding_mask")
-_MOST_HALVINGS = 16
+_MAX_HALVINGS = 16
 
 
 class Reduction(NamedTuple):
-    """How a model shrinks one axis of an image: n pixels give (n + slack) // stride cells."""
+    """Describes how a model shrinks an image's axis: n pixels give (n + slack) // stride cells."""
 
     stride: int
     slack: int
@@ -24,12 +24,12 @@ class Reduction(NamedTuple):
         return (pixels + self.slack) // self.stride
 
     def after(self, earlier: "Reduction") -> "Reduction":
-        """The two in a row."""
+        """Composes two reductions: `earlier`, and then this one."""
         return Reduction(earlier.stride * self.stride, earlier.slack + earlier.stride * self.slack)
 
     @classmethod
     def rounding_up(cls, stride: int) -> "Reduction":
-        """That of a padded convolution."""
+        """Returns the reduction of a padded convolution, which gives ceil(n / stride) cells."""
         return cls(stride, stride - 1)
 
 
@@ -68,7 +68,7 @@ def padding_mask(mask: Tensor | None) -> Iterator[None]:
 
 def _reduction_that_fits(pixels: int, cells: int, known: Reduction | None) -> Reduction | None:
     if known is None:
-        strides = (2**power for power in range(_MOST_HALVINGS + 1))
+        strides = (2**power for power in range(_MAX_HALVINGS + 1))
         return next((Reduction.rounding_up(s) for s in strides if s * cells == pixels), None)
     # A model may pad an image to whole patches, where no layer shows it.
     candidates = (known, Reduction.rounding_up(known.stride))
@@ -76,7 +76,7 @@ def _reduction_that_fits(pixels: int, cells: int, known: Reduction | None) -> Re
 
 
 def mask_for(cells: Tensor, reductions: Reductions | None) -> Tensor | None:
-    """The mask of `padding_mask`, if there is one, shrunk to the grid of `cells` (B,R,S,C)."""
+    """Shrinks the mask of `padding_mask`, if there is one, to the grid of `cells` (B,R,S,C)."""
     mask = _MASK.get()
     if mask is None:
         return None

@@ -9,17 +9,18 @@ from gridlstm import _checks
 from gridlstm._torch_compat import assert_async, holds_values, under_torch_func
 
 MAX_UNDECLARED_PREFIX = 8  # more class and register tokens than this suggest a wrong grid_size
-_HIDDEN = -1e3  # an additive mask hides a token with -inf, the dtype's least value, or -10,000
+# An additive mask hides a token with -inf, the dtype's least value, or -10,000.
+_MASKED_BELOW = -1e3
 
 
-def as_pair(name: str, given: int | Sequence[int]) -> tuple[int, int]:
-    """Rows and columns, from one number or two."""
-    sizes = given if isinstance(given, Sequence) else (given, given)
+def as_pair(name: str, value: int | Sequence[int]) -> tuple[int, int]:
+    """Converts one number or two to (rows, columns)."""
+    sizes = value if isinstance(value, Sequence) else (value, value)
     # A size that comes from a shape is a SymInt under torch.export, and a tensor under jit.trace.
     if len(sizes) != 2 or not all(
         isinstance(size, int | torch.SymInt | Tensor) and size > 0 for size in sizes
     ):
-        raise ValueError(f"{name} must be one or two positive integers; got {given!r}")
+        raise ValueError(f"{name} must be one or two positive integers; got {value!r}")
     return sizes[0], sizes[1]
 
 
@@ -29,13 +30,13 @@ def check_prefix(declared: object) -> None:
 
 
 def fits(tokens: int, grid: Sequence[int], declared: int | None) -> bool:
-    """Whether there are the grid's tokens, behind `declared` others or else a handful."""
+    """Tells whether the tokens fill the grid after `declared` prefix tokens, or a few if None."""
     prefix = tokens - grid[0] * grid[1]
     return 0 <= prefix <= MAX_UNDECLARED_PREFIX if declared is None else prefix == declared
 
 
 def count_prefix(tokens: int, grid: tuple[int, int], declared: int | None) -> int:
-    """The number of class and register tokens."""
+    """Counts the class and register tokens before the grid's."""
     if not fits(tokens, grid, declared):
         allowed = f"at most {MAX_UNDECLARED_PREFIX}" if declared is None else declared
         raise ValueError(
@@ -46,7 +47,7 @@ def count_prefix(tokens: int, grid: tuple[int, int], declared: int | None) -> in
 
 
 def unpadded(attn_mask: Tensor, x: Tensor) -> Tensor:
-    """The tokens (B,N) that a mask of `scaled_dot_product_attention` does not call padding."""
+    """Marks the tokens (B,N) that are not padding, by a mask of `scaled_dot_product_attention`."""
     _checks.check_tensor("attn_mask", attn_mask)
     B, N, _ = x.shape
     shape = (1,) * (4 - attn_mask.dim()) + tuple(attn_mask.shape)
@@ -57,13 +58,13 @@ def unpadded(attn_mask: Tensor, x: Tensor) -> Tensor:
         )
     additive = attn_mask.is_floating_point()
     _checks.check_like("attn_mask", attn_mask, "x", x, attn_mask.dtype if additive else torch.bool)
-    given = attn_mask.reshape(shape)
-    seen = given == 0 if additive else given
+    mask = attn_mask.reshape(shape)
+    seen = mask == 0 if additive else mask
     tokens = seen.any(2, keepdim=True).any(1, keepdim=True)
     # Every token must see all the others. What the padding itself sees does not matter.
     valid = (seen == tokens) | ~tokens.mT if shape[2] > 1 else seen == tokens
     if additive:
-        valid = valid & (seen | (given <= _HIDDEN))
+        valid = valid & (seen | (mask <= _MASKED_BELOW))
     _require(valid.all(), "attn_mask must only hide padding, since each cell sees the whole grid")
     return tokens[:, 0, 0].expand(B, N)
 

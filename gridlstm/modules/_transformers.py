@@ -22,17 +22,17 @@ def accept_saved_names(model: nn.Module) -> None:
 
 
 def restore_names(model: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Pickles name this hook."""
+    """Renames the keys that `save_pretrained` wrote to the model's. Pickles name this hook."""
     conversions = sys.modules.get("transformers.core_model_loading")
     if conversions is None:
         return
-    own = model.state_dict()
-    if all(prefix + key in state_dict for key in own):
+    model_state = model.state_dict()
+    if all(prefix + key in state_dict for key in model_state):
         return
     # A tensor that comes back as the same object has only been renamed.
-    stand_ins = {key: torch.empty_like(value, device="meta") for key, value in own.items()}
+    stand_ins = {key: torch.empty_like(value, device="meta") for key, value in model_state.items()}
     keys = {id(stand_in): key for key, stand_in in stand_ins.items()}
     for saved, stand_in in conversions.revert_weight_conversion(model, dict(stand_ins)).items():
         key = keys.get(id(stand_in))
-        if key and saved not in own and prefix + saved in state_dict:
+        if key and saved not in model_state and prefix + saved in state_dict:
             state_dict.setdefault(prefix + key, state_dict.pop(prefix + saved))

@@ -1,4 +1,4 @@
-"""The Grid LSTM and the attention Grid LSTM, on grids (B,R,S,C)."""
+"""Defines the Grid LSTM and attention Grid LSTM layers, on grids (B,R,S,C)."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from gridlstm.modules._base import Device, Layer, draw_uniform
 
 
 class _GridModule(Layer):
-    """The parameters that the grids share, for `gates` gates and the given direction axes."""
+    """Holds the parameters that all grid layers have, for `gates` gates and the direction axes."""
 
     recompute = False  # for a layer that was pickled without it
 
@@ -49,7 +49,7 @@ class _GridModule(Layer):
         self.register_parameter("bias", parameter(*directions, 2, rows) if bias else None)
 
     def _initialize(self) -> None:
-        """Weights are uniform within 1/sqrt(fan-in), as in nn.Linear, and biases are zero."""
+        """Draws weights uniformly within 1/sqrt(fan-in), as in nn.Linear, and zeroes the biases."""
         for weight in (self.weight_ih, self.weight_hh):
             draw_uniform(weight, 1 / math.sqrt(weight.shape[-1]))
         if self.bias is not None:
@@ -116,7 +116,7 @@ class GridLSTM(_GridModule):
         row_state: Tensor | None = None,
         col_state: Tensor | None = None,
     ) -> Tensor:
-        """The arguments and the result are those of `functional.grid_lstm`."""
+        """Sweeps the grid. The arguments and the result are those of `functional.grid_lstm`."""
         if _fx.is_traced(x):
             return _fx.record(self.forward, locals())
         out = functional.grid_lstm(
@@ -224,7 +224,7 @@ class AttentionGridLSTM(_GridModule):
         self.reset_parameters()
 
     def project(self, x: Tensor, x_vertical: Tensor | None = None) -> Tensor:
-        """W x + b for both axes: (B,R,S,input_size) to (B,R,S,2,2*hidden_size)."""
+        """Computes W x + b for both axes: (B,R,S,input_size) to (B,R,S,2,2*hidden_size)."""
         if _fx.is_traced(x):
             return _fx.record(self.project, locals())
         inputs = (x, x if x_vertical is None else x_vertical)
@@ -234,7 +234,7 @@ class AttentionGridLSTM(_GridModule):
         return torch.stack([linear(*axis, backend=self.backend) for axis in axes], 3)
 
     def forward(self, projected: Tensor, alpha: Tensor, *, images: Tensor | None = None) -> Tensor:
-        """The arguments and the result are those of `functional.attention_grid_lstm`."""
+        """Sums up the grid, with the arguments and result of `functional.attention_grid_lstm`."""
         if _fx.is_traced(projected, alpha):
             return _fx.record(self.forward, locals())
         out = functional.attention_grid_lstm(

@@ -63,8 +63,8 @@ def insert_blocks(
         (16, True)
     """
     _tokens.check_prefix(num_prefix_tokens)
-    hosts = _find(model, [after] if isinstance(after, str) else list(after))
-    outputs, maps = _observe(model, hosts, example)
+    hosts = _find_modules(model, [after] if isinstance(after, str) else list(after))
+    outputs, maps = _record_outputs(model, hosts, example)
     dtypes = {parameter.dtype for parameter in model.parameters()}
     blocks = {}
     with contextlib.ExitStack() as undo:
@@ -72,19 +72,21 @@ def insert_blocks(
             x, source = _layouts.features(name, output), None
             # Under autocast, the activations' dtype is not the parameters'.
             dtype = x.dtype if x.dtype in dtypes else None
-            own: dict[str, Any] = {"device": x.device, "dtype": dtype, **options}
+            kwargs: dict[str, Any] = {"device": x.device, "dtype": dtype, **options}
             if x.dim() == 4:
                 layout = input_format or _layouts.image_format(name, x, maps)
                 _, channels, rows, cols = (x if layout == "NCHW" else x.movedim(3, 1)).shape
                 grid = (rows, cols)
-                block = GridLSTMBlock(channels, input_format=layout, **own)
+                block = GridLSTMBlock(channels, input_format=layout, **kwargs)
             else:
                 if grid_size is None:
                     grid, source = _layouts.token_grid(name, x, earlier, num_prefix_tokens)
                 else:
                     grid = _tokens.as_pair("grid_size", grid_size)
                 prefix = _tokens.count_prefix(x.shape[1], grid, num_prefix_tokens)
-                block = GridLSTMBlock(x.shape[2], grid_size=grid, num_prefix_tokens=prefix, **own)
+                block = GridLSTMBlock(
+                    x.shape[2], grid_size=grid, num_prefix_tokens=prefix, **kwargs
+                )
             if source is not None:
                 block.image_grid = ambient()
                 hook = SetGridSize(block.image_grid, source.merges)
@@ -96,14 +98,15 @@ def insert_blocks(
             _attachment.attach(block.train(hosts[name].training), hosts[name], run, undo)
             blocks[name] = block
         # A module that loops over its children would now run its block twice.
-        _observe(model, {f"the block after {name}": blocks[name] for name in blocks}, example)
+        watched = {f"the block after {name}": blocks[name] for name in blocks}
+        _record_outputs(model, watched, example)
         undo.pop_all()
     _attachment.keep_connected(model)
     _transformers.accept_saved_names(model)
     return blocks
 
 
-def _find(model: nn.Module, names: Sequence[str]) -> dict[str, nn.Module]:
+def _find_modules(model: nn.Module, names: Sequence[str]) -> dict[str, nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     if not names:
         raise ValueError("after must name at least one module")
@@ -115,15 +118,18 @@ def _find(model: nn.Module, names: Sequence[str]) -> dict[str, nn.Module]:
     return {name: modules[name] for name in names}
 
 
-def _observe(
+def _record_outputs(
     model: nn.Module, watched: Mapping[str, nn.Module], example: Any
 ) -> tuple[dict[str, _Output], list[_layouts.FeatureMap]]:
-    """Runs the model, and leaves its modes and its running statistics as they were."""
+    """Runs the model, and returns the watched modules' outputs and every feature map.
+
+    The model's modes and running statistics stay as they were.
+    """
     maps: list[_layouts.FeatureMap] = []
     calls: dict[nn.Module, list[_Output]] = {module: [] for module in watched.values()}
 
-    def note(module: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(module, _layouts.WITNESSES) and getattr(output, "ndim", None) == 4:
+    def record(module: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(module, _layouts.SPATIAL_LAYERS) and getattr(output, "ndim", None) == 4:
             input_shape = inputs[0].shape if inputs else output.shape
             maps.append(_layouts.FeatureMap(module, output.shape, input_shape))
         if module in calls:
@@ -132,8 +138,8 @@ def _observe(
     with contextlib.ExitStack() as restore, torch.no_grad():
         for module in model.modules():
             restore.callback(setattr, module, "training", module.training)
-            if module in calls or isinstance(module, _layouts.WITNESSES):
-                restore.callback(module.register_forward_hook(note).remove)
+            if module in calls or isinstance(module, _layouts.SPATIAL_LAYERS):
+                restore.callback(module.register_forward_hook(record).remove)
             module.training = False
         if isinstance(example, Mapping):
             model(**example)

@@ -1,5 +1,7 @@
-"""The layers of "Knowing When to Look: Adaptive Attention via A Visual Sentinel for Image
-Captioning", whose equation numbers are used here."""
+"""Defines the layers of the adaptive attention paper, whose equation numbers are used here.
+
+That is "Knowing When to Look: Adaptive Attention via A Visual Sentinel for Image Captioning".
+"""
 
 import math
 from collections.abc import Sequence
@@ -65,7 +67,7 @@ class SentinelLSTM(Layer):
         self.reset_parameters()
 
     def _initialize(self) -> None:
-        """Uniform within 1/sqrt(hidden_size), as in nn.LSTM."""
+        """Draws every parameter uniformly within 1/sqrt(hidden_size), as in nn.LSTM."""
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
             draw_uniform(parameter, bound)
@@ -77,7 +79,7 @@ class SentinelLSTM(Layer):
         *,
         lengths: Tensor | Sequence[int] | None = None,
     ) -> tuple[Tensor, Tensor | None, State]:
-        """x (B,T,input_size) to h and s, each (B,T,hidden_size), and the last (h, c)."""
+        """Maps x (B,T,input_size) to h and s, each (B,T,hidden_size), and the last (h, c)."""
         if _fx.is_traced(x):
             return _fx.record(self.forward, locals())
         tensors = (x, self.weight_ih, self.weight_hh, self.bias)
@@ -146,12 +148,12 @@ class AdaptiveAttention(Layer):
         self.reset_parameters()
 
     def _initialize(self) -> None:
-        """Every weight is uniform within 1/sqrt(fan-in), as in nn.Linear."""
+        """Draws every weight uniformly within 1/sqrt(fan-in), as in nn.Linear."""
         for weight in self.parameters():
             draw_uniform(weight, 1 / math.sqrt(weight.shape[-1]))
 
     def project(self, values: Tensor, *, mask: Tensor | None = None) -> Tensor:
-        """The keys (B,N,attention_size) of `values` (B,N,hidden_size), which every step can reuse.
+        """Projects `values` (B,N,hidden_size) to keys (B,N,attention_size) for all steps to reuse.
 
         A region where `mask` (B,N) is False gets a key of zeros.
         """
@@ -175,8 +177,9 @@ class AdaptiveAttention(Layer):
         keys: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """h and s are (B,...,hidden_size), with any number of words or beams for each image.
+        """Attends to the regions `values`, and to the sentinel s if there is one.
 
+        h and s are (B,...,hidden_size), with any number of words or beams for each image.
         Returns the context, shaped like h, and alpha (B,...,N+1), or (B,...,N) without a sentinel.
         """
         if _fx.is_traced(h, values):
@@ -279,12 +282,12 @@ class SentinelAttentionCell(Layer):
         self.lstm.backend = self.attention.backend = name
 
     def _initialize(self) -> None:
-        """Leaves the transforms as they are."""
+        """Resets the LSTM and the attention, and leaves the transforms as they are."""
         self.lstm.reset_parameters()
         self.attention.reset_parameters()
 
     def project(self, values: Tensor, *, mask: Tensor | None = None) -> Tensor:
-        """The `keys` of `values` (B,N,H) under `mask` (B,N), which every step can reuse."""
+        """Computes the `keys` of `values` (B,N,H) under `mask` (B,N), for all steps to reuse."""
         if _fx.is_traced(values):
             return _fx.record(self.project, locals())
         return self.attention.project(values, mask=mask)
@@ -298,7 +301,7 @@ class SentinelAttentionCell(Layer):
         keys: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, State]:
-        """One step, for x (B,C) or (B,K,C). It is `sequence` without the dimension T."""
+        """Runs one step, for x (B,C) or (B,K,C). It is `sequence` without the dimension T."""
         if _fx.is_traced(x, values):
             return _fx.record(self.forward, locals())
         _checks.check_rows("x", x, "C", self.lstm.input_size, ("B", "B,K"))
@@ -315,7 +318,7 @@ class SentinelAttentionCell(Layer):
         mask: Tensor | None = None,
         lengths: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, State]:
-        """All steps, for x (B,T,C) or (B,K,T,C). Returns context + h, alpha and the last state.
+        """Runs all steps of x (B,T,C) or (B,K,T,C). Returns context + h, alpha and the last state.
 
         h and c of a state are each (B,H) or (B,K,H), and `lengths` is (B) or (B,K). Past its
         length, a caption's results are zeros.

@@ -1,4 +1,4 @@
-"""The Grid LSTM as a layer of a vision model, on images or a ViT's tokens."""
+"""Defines the Grid LSTM layers for vision models, which work on images or a ViT's tokens."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,11 +24,11 @@ INPUT_FORMATS = ("NCHW", "NHWC")
 # a larger grid: on CamVid, spans up to 128 lost about 4 more points of mean IoU than spans up to 4.
 _SHORTEST_SPAN, _LONGEST_SPAN = 1.2, 4
 _INPUT_GAIN = 2  # over nn.Linear's weights, so that the gates follow the input from the first step
-_LANES = 16  # the default hidden size fills whole vectors and tensor-core tiles
+_ALIGNMENT = 16  # the default hidden size fills whole vectors and tensor-core tiles
 
 
 class _VisionLayer(_GridModule):
-    """A Grid LSTM, then a projection of each cell's h and h'.
+    """Runs a Grid LSTM, and then projects each cell's h and h'.
 
     The projection leaves out c and c', which can grow with the grid. In stored weights of version 1
     it has 4H columns and reads them too, and a layer that loads such weights takes that form.
@@ -51,7 +51,8 @@ class _VisionLayer(_GridModule):
         dtype: torch.dtype | None,
     ) -> None:
         corners = as_corners("directions", directions)
-        H = _LANES * math.ceil(out_channels / (4 * _LANES)) if hidden_size is None else hidden_size
+        default_size = _ALIGNMENT * math.ceil(out_channels / (4 * _ALIGNMENT))
+        H = default_size if hidden_size is None else hidden_size
         super().__init__(
             in_channels, H, 4, (len(corners),), True, recompute, backend, device, dtype
         )
@@ -63,9 +64,9 @@ class _VisionLayer(_GridModule):
         )
 
     def _initialize(self) -> None:
-        """Each unit starts as a running mean over its own span, and most spans are short.
+        """Starts each unit as a running mean over its own span. Most spans are short.
 
-        Its input gate is 1/span, and its forget gate the rest.
+        A unit's input gate is 1/span, and its forget gate the rest.
         """
         super()._initialize()
         assert self.bias is not None
@@ -86,7 +87,7 @@ class _VisionLayer(_GridModule):
         return self.weight_out.shape[1] == 4 * self.hidden_size
 
     def _resize_projection(self, columns: int) -> None:
-        """`weight_out` stays the same object, so an optimizer that has it goes on training it."""
+        """Resizes `weight_out` in place, so that an optimizer that has it goes on training it."""
         weight = self.weight_out
         if weight.shape[1] != columns:
             resized, weight.grad = weight.new_empty(self.out_channels, columns), None
@@ -102,13 +103,13 @@ class _VisionLayer(_GridModule):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _cell_mask(self, mask: Tensor | None, cells: Tensor) -> Tensor | None:
-        """(B,R,S): the given one, or else that of `padding_mask`."""
+        """Returns the cells' mask (B,R,S): `mask`, or else that of `padding_mask`."""
         if mask is None:
             mask = _padding.mask_for(cells, self.reductions)
         return _checks.as_mask(mask, "B,R,S", cells.shape[:3], "x", cells)
 
     def _mix(self, cells: Tensor, mask: Tensor | None, stride: Sequence[int] = (1, 1)) -> Tensor:
-        """(B,R,S,in_channels) to (B,R,S,out_channels) at every stride, with zeros where masked."""
+        """Maps (B,R,S,in_channels) to (B,R,S,out_channels), strided, with zeros where masked."""
         swept = functional.grid_lstm(
             cells,
             self.weight_ih,
@@ -124,7 +125,8 @@ class _VisionLayer(_GridModule):
             swept, mask = swept[kept], None if mask is None else mask[kept]
         if not self._reads_c:
             swept = swept.unflatten(3, (2, 2, self.hidden_size)).select(4, 0).flatten(3)
-        return _masked(linear(swept, self.weight_out, self.bias_out, backend=self.backend), mask)
+        out = linear(swept, self.weight_out, self.bias_out, backend=self.backend)
+        return _zero_padding(out, mask)
 
     def _describe(self, *sizes: int, **settings: object) -> str:
         shared = {"hidden_size": self.hidden_size, "directions": self.corners}
@@ -133,12 +135,12 @@ class _VisionLayer(_GridModule):
         return super()._describe(*sizes, **shared, **settings)
 
 
-def _masked(cells: Tensor, mask: Tensor | None) -> Tensor:
+def _zero_padding(cells: Tensor, mask: Tensor | None) -> Tensor:
     return cells if mask is None else cells.where(mask[..., None], 0)
 
 
 class GridLSTM2d(_VisionLayer):
-    """Stands where a padded Conv2d stood, and lets every output see the whole image.
+    """Replaces a padded Conv2d, and lets every output see the whole image.
 
     Args:
         in_channels, out_channels: as for a Conv2d.
@@ -186,7 +188,7 @@ class GridLSTM2d(_VisionLayer):
         self.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The result keeps x's memory format.
+        """Applies the layer to images. The result keeps x's memory format.
 
         `mask` is False on padding, where the result is zero. It is (B,R,S) or (B,1,R,S), or
         broadcasts to one of them. For lines of text it may be (B,S).
@@ -210,7 +212,9 @@ class GridLSTM2d(_VisionLayer):
 
 
 class GridLSTMBlock(_VisionLayer):
-    """x plus a GridLSTM2d of its LayerNorm. It starts as the identity, so it fits a trained model.
+    """A residual block, which computes x + GridLSTM2d(LayerNorm(x)).
+
+    It starts as the identity, so it can be added to a trained model.
 
     Args:
         channels: C, of the input and the output.
@@ -235,7 +239,7 @@ class GridLSTMBlock(_VisionLayer):
     input_format = "NCHW"  # for a block that was pickled without them
     num_prefix_tokens: int | None = None
     # `insert_blocks` sets these.
-    hook: Callable[..., Any] | None = None  # that which runs this block
+    hook: Callable[..., Any] | None = None  # the forward hook that runs this block
     image_grid: Ambient | None = None  # the grid of the present image's tokens
 
     @without_kernel_size(widths=1)
@@ -281,7 +285,7 @@ class GridLSTMBlock(_VisionLayer):
         shared_rel_pos: object = None,
         shared_rel_pos_bias: object = None,
     ) -> Tensor:
-        """Padding, where `mask` (B,R,S) is False, passes through unchanged.
+        """Applies the block. Padding, where `mask` (B,R,S) is False, passes through unchanged.
 
         The arguments after `grid_size` are those that timm's ViTs hand to their blocks. `attn_mask`
         may hide padding, and nothing else. Position encodings are not used.
@@ -292,18 +296,18 @@ class GridLSTMBlock(_VisionLayer):
         if is_causal:
             raise ValueError("is_causal must be False, since each cell sees the whole grid")
         if x.dim() == 3:
-            return x + self._change_tokens(x, mask, grid_size, attn_mask)
+            return x + self._token_residual(x, mask, grid_size, attn_mask)
         if attn_mask is not None:
             raise ValueError("attn_mask must be None for an image. Mark its padding with mask")
         if self.input_format == "NHWC":
             _checks.check_lead("x", x, "B,R,S,C", (None, None, None, self.in_channels))
-            return x + self._change(x, mask)
+            return x + self._residual(x, mask)
         if x.dim() == 4 and x.shape[1] != self.in_channels == x.shape[3]:
             raise ValueError(f'input_format must be "NHWC" for x of shape {tuple(x.shape)}')
         _checks.check_lead("x", x, "B,C,R,S", (None, self.in_channels, None, None))
-        return x + self._change(x.permute(0, 2, 3, 1), mask).permute(0, 3, 1, 2)
+        return x + self._residual(x.permute(0, 2, 3, 1), mask).permute(0, 3, 1, 2)
 
-    def _change_tokens(
+    def _token_residual(
         self, x: Tensor, mask: Tensor | None, grid_size: GridSize, attn_mask: Tensor | None
     ) -> Tensor:
         if grid_size is None and self.image_grid is not None:
@@ -321,19 +325,19 @@ class GridLSTMBlock(_VisionLayer):
             unpadded = _tokens.unpadded(attn_mask, x)[:, prefix:].unflatten(1, grid)
             mask = self._cell_mask(mask, cells)
             mask = unpadded if mask is None else mask & unpadded
-        return F.pad(self._change(cells, mask).flatten(1, 2), (0, 0, prefix, 0))
+        return F.pad(self._residual(cells, mask).flatten(1, 2), (0, 0, prefix, 0))
 
-    def _change(self, cells: Tensor, mask: Tensor | None) -> Tensor:
+    def _residual(self, cells: Tensor, mask: Tensor | None) -> Tensor:
         mask = self._cell_mask(mask, cells)
         # `grid_lstm` masks its input too, but after the norm, whose gradients a NaN would reach.
-        return self._mix(self.norm(_masked(cells, mask)), mask)
+        return self._mix(self.norm(_zero_padding(cells, mask)), mask)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Sets `recompute`. Some of timm's models call this on each of their stages."""
         self.recompute = enable
 
     def __getitem__(self, index: int) -> "GridLSTMBlock":
-        """Among a model's stages, a block is a stage of one layer, for code that loops over those.
+        """Lets the block pass for a stage of one layer, in code that loops over a model's stages.
 
         This is no `__iter__`, since tools that flatten every Iterable would never finish.
         """
