@@ -1,4 +1,4 @@
-"""Captioning models, their presets, and decoding. Nothing here reads or writes a file."""
+"""Provides captioning models, their presets, and decoding. Nothing here reads or writes a file."""
 
 from gridlstm.models.adaptive import AdaptiveCaptioner
 from gridlstm.models.attention_maps import WordAttention, attention_maps

@@ -1,4 +1,4 @@
-"""The captioner of the adaptive attention paper.
+"""Defines the captioner of the adaptive attention paper.
 
 That is "Knowing When to Look: Adaptive Attention via A Visual Sentinel for Image Captioning".
 """
@@ -18,7 +18,7 @@ from gridlstm.models.tokens import PackedCaptions, for_groups
 
 
 class AdaptiveState(NamedTuple):
-    """B images with K captions each. Only `lstm` has a row for each caption."""
+    """Holds B images with K captions each. Only `lstm` has a row for each caption."""
 
     values: Tensor  # (B,R*S,H)
     keys: Tensor  # (B,R*S,A)
@@ -85,19 +85,19 @@ class AdaptiveCaptioner(CaptioningModel):
         self.classifier = Linear(H, vocabulary_size, backend=backend)
 
     def encode(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Equations 14-16: a vector for each cell, (B,R*S,H), and one for the whole image."""
+        """Computes a vector for each cell, (B,R*S,H), and for the whole image (equations 14-16)."""
         features, norm = self._checked(features), self.config.feature_norm
         values = self.cells((standardize(features) if norm else features).flatten(1, -2))
         return values, self.whole(pool(features, norm))
 
     def _inputs(self, words: Tensor, whole: Tensor) -> Tensor:
-        """x_t = [w_t; v^g], for words (B,...)."""
+        """Builds the LSTM's input x_t = [w_t; v^g], for words (B,...)."""
         embedded = self.dropout(self.embedding(words.flatten(1))).to(whole.dtype)
         x = torch.cat([embedded, whole[:, None].expand(-1, embedded.shape[1], -1)], -1)
         return x.unflatten(1, words.shape[1:])
 
     def _logits(self, mixed: Tensor) -> Tensor:
-        """Equation 13."""
+        """Scores every word of the vocabulary, from context + h (equation 13)."""
         return self.classifier(self.output(mixed))
 
     def forward(

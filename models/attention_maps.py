@@ -1,4 +1,4 @@
-"""Where a model looks as it says each word of a caption."""
+"""Shows where a model looks as it says each word of a caption."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from gridlstm.models.tokens import END, START
 
 
 class WordAttention(NamedTuple):
-    """For one caption, on the CPU."""
+    """Holds the attention maps of one caption's words, on the CPU."""
 
     maps: Tensor  # (words,R,S), or (words,N): each sums to one, whatever share the sentinel took
     grounding: Tensor | None  # (words,): 1 - beta; None without a sentinel
@@ -26,12 +26,12 @@ def attention_maps(
     captions: Sequence[Sequence[int]],
     regions: RegionTexts | None = None,
 ) -> list[WordAttention]:
-    """The attention that predicts each word of `captions[image]`, such as a Hypothesis's words.
+    """Computes the attention map that predicts each word of each image's caption.
 
     Args:
         model: a captioner with attention.
         features: (B,R,S,C), or (B,N,C), of which an image's maps end at its last region.
-        captions: one list of word ids for each image.
+        captions: one list of word ids for each image, such as a Hypothesis's words.
         regions: the images' region texts, if the model reads them.
 
     Example:
@@ -59,14 +59,16 @@ def attention_maps(
     cells = torch.cat(steps, 1)[..., : grid.numel()].cpu()
     cells = cells.to(torch.promote_types(cells.dtype, torch.float32))
     visual = cells.sum(2, keepdim=True)
-    real = torch.ones_like(cells[:, :1]) if mask is None else mask[:, None].to(cells)
+    unpadded = torch.ones_like(cells[:, :1]) if mask is None else mask[:, None].to(cells)
     # Where the sentinel took everything, no cell was preferred.
-    maps = (cells / visual).where(visual > 0, real / real.sum(2, keepdim=True)).unflatten(2, grid)
-    ends = (real[:, 0] * torch.arange(1, grid.numel() + 1)).amax(1).int().tolist()
+    uniform = unpadded / unpadded.sum(2, keepdim=True)
+    maps = (cells / visual).where(visual > 0, uniform).unflatten(2, grid)
+    ends = (unpadded[:, 0] * torch.arange(1, grid.numel() + 1)).amax(1).int().tolist()
     grounding = visual.squeeze(2).clamp(max=1) if model.config.has_sentinel else None
     return [
         WordAttention(
-            maps[at, :length, : ends[at]], None if grounding is None else grounding[at, :length]
+            maps[image, :length, : ends[image]],
+            None if grounding is None else grounding[image, :length],
         )
-        for at, length in enumerate(map(len, captions))
+        for image, length in enumerate(map(len, captions))
     ]

@@ -1,4 +1,4 @@
-"""What every captioner offers to training and decoding."""
+"""Defines the interface that every captioner offers to training and decoding."""
 
 import abc
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from gridlstm.models.tokens import PackedCaptions
 
 
 class WordAxis(NamedTuple):
-    """Index i along this axis of a tensor belongs to the word whose id is `first` + i."""
+    """Names a tensor's axis over words. Its index i belongs to the word whose id is `first` + i."""
 
     axis: int = 0
     first: int = 0
@@ -55,15 +55,18 @@ class CaptioningModel(nn.Module, abc.ABC):
     def forward(
         self, features: Tensor, captions: PackedCaptions, regions: RegionTexts | None = None
     ) -> Tensor:
-        """The logits of `captions.targets`, each given its image and the words before it."""
+        """Computes the logits of `captions.targets`, each given its image and earlier words."""
 
     @abc.abstractmethod
     def start(self, features: Tensor, regions: RegionTexts | None = None) -> Any:
-        """A state with one empty caption for each image. Its first word must be START."""
+        """Returns a state with one empty caption for each image. Its first word must be START."""
 
     @abc.abstractmethod
     def step_with_attention(self, state: Any, words: Tensor) -> tuple[Tensor, Tensor | None, Any]:
-        """As `step`, with the weights (B,K,R*S) between; a sentinel's weight is one more, last."""
+        """Does a `step`, and returns the logits, the attention weights and the state.
+
+        The weights are (B,K,R*S). A sentinel's weight is one more, and comes last.
+        """
 
     def step(self, state: Any, words: Tensor) -> tuple[Tensor, Any]:
         """Appends `words` (B,K), and returns the logits of the next ones, (B,K,vocabulary)."""
@@ -72,9 +75,10 @@ class CaptioningModel(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def word_axes(self) -> dict[str, WordAxis]:
-        """The entries of the state_dict that are indexed by word."""
+        """Names the entries of the state_dict that are indexed by word, each with that axis."""
 
     def _checked(self, features: Tensor) -> Tensor:
+        """Checks the features' shape, and casts them to the model's dtype."""
         C, shape = self.feature_size, tuple(features.shape)
         if len(shape) not in ((4,) if self.config.needs_grid else (3, 4)) or shape[-1] != C:
             regions = "" if self.config.needs_grid else f" or (B,N,{C})"
@@ -83,7 +87,7 @@ class CaptioningModel(nn.Module, abc.ABC):
 
 
 class SceneModel(CaptioningModel):
-    """The BiGrid paper's models: a scene vector comes before START, and the embedding is tied."""
+    """Reads a scene vector before START and ties the embedding, as the BiGrid paper does."""
 
     backend: str
     scene: nn.Linear
@@ -96,7 +100,7 @@ class SceneModel(CaptioningModel):
         self.scene = nn.Linear(inputs, size)
 
     def _scene_vector(self, features: Tensor, feature_norm: bool) -> Tensor:
-        """The paper's A z + a."""
+        """Computes the paper's A z + a, from the detected words or else the pooled feature."""
         if self.detector is not None:
             return self.scene(self.detector(features))
         return self.scene(pool(features, feature_norm))

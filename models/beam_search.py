@@ -1,4 +1,4 @@
-"""Beam search over a batch of images."""
+"""Runs beam search over a batch of images."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from gridlstm.models.tokens import END, START
 
 
 class _Step(NamedTuple):
-    """The K continuations that one step chose, for each of the B images that it searched."""
+    """Holds the K continuations that one step chose, for each of the B images that it searched."""
 
     images: list[int]
     scores: Tensor  # (B,K): log-probabilities of the whole captions
@@ -23,8 +23,8 @@ class _Step(NamedTuple):
     words: Tensor  # (B,K)
 
 
-class _Link(NamedTuple):
-    """One continuation, on the host."""
+class _Continuation(NamedTuple):
+    """Holds one continuation of a caption, on the host."""
 
     score: float
     parent: int
@@ -34,7 +34,7 @@ class _Link(NamedTuple):
 def beam_search(
     model: Decoder, features: Features, config: DecodingConfig, regions: Regions = None
 ) -> list[Hypothesis]:
-    """The best caption found for each image: the most probable, unless there is a length penalty.
+    """Finds each image's best caption: the most probable one, unless there is a length penalty.
 
     Each step keeps an image's `beam` best continuations, and those that are END leave the beam, so
     a beam of one is greedy decoding. If none has finished by `max_words` words, the result is the
@@ -52,7 +52,7 @@ def beam_search(
         >>> from gridlstm.models import DecodingConfig, PRESETS, beam_search, build_model
         >>> model = build_model(PRESETS["spatial"].model, 16, 50).eval()
         >>> config = DecodingConfig(beam=2, min_words=3, max_words=3)
-        >>> [len(found.words) for found in beam_search(model, torch.randn(2, 3, 3, 16), config)]
+        >>> [len(best.words) for best in beam_search(model, torch.randn(2, 3, 3, 16), config)]
         [3, 3]
     """
     return [best for (best,) in best_captions(model, features, config, regions, count=1)]
@@ -67,7 +67,7 @@ def best_captions(
     *,
     count: int,
 ) -> list[list[Hypothesis]]:
-    """The `count` best captions that beam search finds for each image, best first.
+    """Finds each image's `count` best captions by beam search, best first.
 
     They all differ, and the first is that of `beam_search`. Unfinished captions come after all
     finished ones. There are fewer only if the vocabulary and the lengths allow no more.
@@ -83,8 +83,8 @@ def best_captions(
         >>> import torch
         >>> from gridlstm.models import DecodingConfig, PRESETS, build_model
         >>> model = build_model(PRESETS["spatial"].model, 16, 50).eval()
-        >>> found = best_captions(model, torch.randn(2, 3, 3, 16), DecodingConfig(beam=4), count=3)
-        >>> [len(captions) for captions in found]
+        >>> best = best_captions(model, torch.randn(2, 3, 3, 16), DecodingConfig(beam=4), count=3)
+        >>> [len(captions) for captions in best]
         [3, 3]
     """
     if not 1 <= count <= config.beam:
@@ -92,7 +92,7 @@ def best_captions(
     if not decoding.batch_of(features)[0]:
         return []
     steps = list(_search(model, features, config, regions, count))
-    return [_best(trellis, config, count) for trellis in _by_image(steps)]
+    return [_best_hypotheses(trellis, config, count) for trellis in _group_by_image(steps)]
 
 
 def _rank_divisor(words: int, config: DecodingConfig) -> float:
@@ -102,8 +102,9 @@ def _rank_divisor(words: int, config: DecodingConfig) -> float:
 def _search(
     model: Decoder, features: Features, config: DecodingConfig, regions: Regions, count: int
 ) -> Iterator[_Step]:
-    """An image is settled once no open caption can join its `count` best. Its scores are then -inf.
+    """Yields the continuations that each step of the search chooses.
 
+    An image is settled once no open caption can join its `count` best. Its scores are then -inf.
     Where the host can tell that without waiting, the image also leaves the batch.
     """
     total, device = decoding.batch_of(features)
@@ -130,8 +131,8 @@ def _search(
         ranks = torch.cat([ranks, ended], 1).topk(count).values
         scores = scores.masked_fill(ends, -math.inf)
         # At best, an open caption reaches the greatest length and loses no more probability.
-        hope = scores.amax(1, keepdim=True) / _rank_divisor(config.max_words, config)
-        settled = ~(hope > ranks[:, -1:])  # NaN settles it too
+        best_possible = scores.amax(1, keepdim=True) / _rank_divisor(config.max_words, config)
+        settled = ~(best_possible > ranks[:, -1:])  # NaN settles it too
         if all_settled(settled):
             return
         kept = None
@@ -144,21 +145,25 @@ def _search(
         state = state.select(kept, parents)
 
 
-def _by_image(steps: Sequence[_Step]) -> list[list[list[_Link]]]:
-    """For each image, the continuations of each of its steps."""
+def _group_by_image(steps: Sequence[_Step]) -> list[list[list[_Continuation]]]:
+    """Regroups the continuations by image, and then by step."""
     columns = zip(*(step[1:] for step in steps), strict=True)
-    scores, parents, words = (torch.cat([t.flatten() for t in own]).tolist() for own in columns)
+    scores, parents, words = (
+        torch.cat([t.flatten() for t in column]).tolist() for column in columns
+    )
     decoding.check_numbers(scores)  # topk takes NaN for the largest, so none is missed
-    links = map(_Link, scores, parents, words)
-    trellises: list[list[list[_Link]]] = [[] for _ in steps[0].images]
+    links = map(_Continuation, scores, parents, words)
+    trellises: list[list[list[_Continuation]]] = [[] for _ in steps[0].images]
     for step in steps:
         for image in step.images:
             trellises[image].append(list(itertools.islice(links, step.words.shape[1])))
     return trellises
 
 
-def _best(trellis: list[list[_Link]], config: DecodingConfig, count: int) -> list[Hypothesis]:
-    def traced(length: int, last: _Link) -> Hypothesis:
+def _best_hypotheses(
+    trellis: list[list[_Continuation]], config: DecodingConfig, count: int
+) -> list[Hypothesis]:
+    def backtrack(length: int, last: _Continuation) -> Hypothesis:
         chain = [last]
         for step in reversed(trellis[:length]):
             chain.append(step[chain[-1].parent])
@@ -176,7 +181,7 @@ def _best(trellis: list[list[_Link]], config: DecodingConfig, count: int) -> lis
         finished = {link.parent for length, link in places if length == config.max_words}
         places += [
             (config.max_words - 1, link)
-            for at, link in enumerate(trellis[-2])
-            if link.word != END and link.score > -math.inf and at not in finished
+            for index, link in enumerate(trellis[-2])
+            if link.word != END and link.score > -math.inf and index not in finished
         ]
-    return [traced(*place) for place in places[:count]] or [Hypothesis([], -math.inf, False)]
+    return [backtrack(*place) for place in places[:count]] or [Hypothesis([], -math.inf, False)]

@@ -1,4 +1,4 @@
-"""The captioner of the BiGrid paper.
+"""Defines the captioner of the BiGrid paper.
 
 That is "Image Caption Generation with Hierarchical Contextual Visual Spatial Attention".
 """
@@ -88,12 +88,12 @@ class BiGridCaptioner(SceneModel):
     def encode(self, features: Tensor, regions: RegionTexts | None = None) -> tuple[Memory, Tensor]:
         """Returns each image's memory for attention, and its scene vector."""
         features, norm = self._checked(features), self.config.feature_norm
-        texts = self._texts(regions, *features.shape[:3]) if self.config.region_texts else None
+        texts = self._cell_texts(regions, *features.shape[:3]) if self.config.region_texts else None
         inputs = self.cell_inputs(standardize(features) if norm else features)
-        memory = self.attention.precompute(self._cells(inputs), texts)
+        memory = self.attention.precompute(self._encode_cells(inputs), texts)
         return memory, self._scene_vector(features, norm)
 
-    def _cells(self, inputs: Tensor) -> Tensor:
+    def _encode_cells(self, inputs: Tensor) -> Tensor:
         if self.encoder is None:
             return inputs.tanh()
         swept = self.encoder(*inputs.chunk(2, -1))
@@ -101,7 +101,7 @@ class BiGridCaptioner(SceneModel):
             return swept
         return inputs.tanh() + self.encoder_gain.to(swept.dtype) * swept
 
-    def _texts(self, regions: RegionTexts | None, images: int, rows: int, cols: int) -> Tensor:
+    def _cell_texts(self, regions: RegionTexts | None, images: int, rows: int, cols: int) -> Tensor:
         if regions is None:
             raise ValueError("this model reads region texts: pass regions=RegionTexts.pack(...)")
         if len(regions.boxes) != images:

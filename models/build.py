@@ -1,4 +1,4 @@
-"""From a configuration to its model."""
+"""Builds the model that a configuration describes."""
 
 from gridlstm.models.adaptive import AdaptiveCaptioner
 from gridlstm.models.base import CaptioningModel
@@ -10,7 +10,7 @@ from gridlstm.models.lstm import LSTMCaptioner
 def build_model(
     config: ModelConfig, feature_size: int, vocabulary_size: int, backend: str = "auto"
 ) -> CaptioningModel:
-    """A new model for features (B,R,S,feature_size). `config` is a recipe's `model`.
+    """Builds a new model for features (B,R,S,feature_size). `config` is a recipe's `model`.
 
     Args:
         config: which kind of model, and its sizes.

@@ -1,4 +1,4 @@
-"""What beam search and sampling share."""
+"""Holds the types and helpers that beam search and sampling share."""
 
 import collections
 import math
@@ -22,8 +22,9 @@ class NotANumberError(ValueError):
 
 
 class Decoder(Protocol):
-    """A state holds K captions an image, and has `select(images, parents)` to rearrange them.
+    """Describes a model that can be decoded word by word.
 
+    Its state holds K captions an image, and has `select(images, parents)` to rearrange them.
     A decoder that reads region texts takes them as `start`'s second argument.
     """
 
@@ -41,7 +42,7 @@ class Hypothesis(NamedTuple):
 
 
 def batch_of(features: Features) -> tuple[int, torch.device]:
-    """The number of images, and their device."""
+    """Returns the number of images, and their device."""
     first = features if isinstance(features, Tensor) else features[0]
     return len(first), first.device
 
@@ -55,7 +56,7 @@ def log_probabilities(logits: Tensor) -> Tensor:
 
 
 def runs_ahead(device: torch.device) -> bool:
-    """Whether the host only queues the work, and can ask how far it has got without waiting."""
+    """Tells whether the host only queues the work, and can poll its progress without waiting."""
     return device.type == "cuda"
 
 
@@ -70,11 +71,11 @@ class Finish:
         self._sent = collections.deque[tuple[Tensor, torch.cuda.Event]]()
 
     def __call__(self, done: Tensor) -> bool:
-        """Whether all of `done`, or all of an earlier one, is known to be true."""
+        """Tells whether all of `done`, or all of an earlier call's, is known to be true."""
         if not runs_ahead(self._device):
             return bool(done.all())
-        answer = done.all().to("cpu", non_blocking=True)  # into pinned memory
-        self._sent.append((answer, torch.cuda.current_stream(self._device).record_event()))
+        all_done = done.all().to("cpu", non_blocking=True)  # into pinned memory
+        self._sent.append((all_done, torch.cuda.current_stream(self._device).record_event()))
         while self._sent and self._sent[0][1].query():
             if self._sent.popleft()[0]:
                 return True
@@ -89,7 +90,7 @@ def check_numbers(scores: Iterable[float]) -> None:
 
 
 def forbid(log_p: Tensor, length: int, config: DecodingConfig) -> Tensor:
-    """Rules out, in place, what cannot follow so many words."""
+    """Rules out, in place, the words that cannot follow a caption of `length` words."""
     for word in (START, UNKNOWN, *([END] if length < config.min_words else [])):
         log_p[..., word].fill_(-math.inf)
     return log_p

@@ -1,4 +1,4 @@
-"""The word detector of the BiGrid paper's section 3.3: multiple-instance learning by noisy-OR."""
+"""Detects words by noisy-OR multiple-instance learning: section 3.3 of the BiGrid paper."""
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,13 @@ from gridlstm.models.tokens import RESERVED_WORDS
 # A vocabulary lists its words by frequency, so the most common ones follow the reserved ones.
 FIRST_WORD = len(RESERVED_WORDS)
 _TINY = 1e-12  # below this, a word's probability is the sum of its cells', even in float32
-_NEVER = -1e4  # the logit of padding: its probability is 0, and its gradient no NaN
+_PADDING_LOGIT = -1e4  # its probability is 0, and its gradient no NaN
 
 
 class WordDetector(nn.Module):
-    """From features (B,R,S,C), the probability that a caption has word FIRST_WORD + i; (B,words).
+    """Predicts which common words an image's captions have, from features (B,R,S,C).
 
+    Column i of the result (B,words) is the probability that a caption has word FIRST_WORD + i.
     Each cell votes through a logistic regression, and a word is absent only if all cells say so.
     The weights are buffers: a captioner stores them, and its optimizer cannot reach them.
 
@@ -47,14 +48,14 @@ class WordDetector(nn.Module):
         logits = linear(cells, self.weight, self.bias, backend=self.backend)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         mask = region_mask(features)
-        return logits if mask is None else logits.where(mask[..., None], _NEVER)
+        return logits if mask is None else logits.where(mask[..., None], _PADDING_LOGIT)
 
     def forward(self, features: Tensor) -> Tensor:
         log_absent = F.logsigmoid(-self._cell_logits(features)).sum(1)
         return -log_absent.expm1().to(self.weight.dtype)
 
     def loss(self, features: Tensor, present: Tensor) -> Tensor:
-        """The cross-entropy with `present` (B,words), summed over words, mean over images."""
+        """Returns the cross-entropy with `present` (B,words): sum over words, mean over images."""
         logits = self._cell_logits(features)
         log_absent = F.logsigmoid(-logits).sum(1)
         log_present = torch.where(
@@ -64,6 +65,6 @@ class WordDetector(nn.Module):
 
     @torch.no_grad()
     def reset(self, frequencies: Tensor, cells: int) -> None:
-        """Makes it answer `frequencies`, each in (0, 1), for any image of so many cells."""
+        """Resets it to predict `frequencies`, each in (0, 1), for any image of `cells` cells."""
         self.weight.zero_()
         self.bias.copy_((-(-frequencies).log1p() / cells).expm1().log())

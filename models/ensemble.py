@@ -1,4 +1,4 @@
-"""Several models that decode as one."""
+"""Decodes with several models as one."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class EnsembleState(NamedTuple):
 
 
 class Ensemble:
-    """The mean of the probabilities of models with one vocabulary, on one device.
+    """Averages the word probabilities of models that share a vocabulary and a device.
 
     Features and regions are each either one for all models, or a sequence with an item for each.
 
@@ -41,22 +41,22 @@ class Ensemble:
             raise ValueError("an ensemble needs at least one model")
         self.models = tuple(models)
 
-    def _for_each(self, name: str, given: Features | Regions) -> Sequence[Any]:
-        items = given if isinstance(given, Sequence) else [given] * len(self.models)
+    def _per_model(self, name: str, value: Features | Regions) -> Sequence[Any]:
+        items = value if isinstance(value, Sequence) else [value] * len(self.models)
         if len(items) != len(self.models):
             raise ValueError(f"{name} must have an item for each of {len(self.models)} models")
         return items
 
     def start(self, features: Features, regions: Regions = None) -> EnsembleState:
-        grids, texts = self._for_each("features", features), self._for_each("regions", regions)
+        grids, texts = self._per_model("features", features), self._per_model("regions", regions)
         if len(counts := {len(grid) for grid in grids}) > 1:
             raise ValueError(f"features must be of the same images; got {sorted(counts)} of them")
         return EnsembleState(tuple(map(decoding.start, self.models, grids, texts)))
 
     def step(self, state: EnsembleState, words: Tensor) -> tuple[Tensor, EnsembleState]:
         members = zip(self.models, state.members, strict=True)
-        logits, states = zip(*(model.step(own, words) for model, own in members), strict=True)
-        if len(sizes := {own.shape[-1] for own in logits}) > 1:
+        logits, states = zip(*(model.step(member, words) for model, member in members), strict=True)
+        if len(sizes := {scores.shape[-1] for scores in logits}) > 1:
             raise ValueError(f"the models must share a vocabulary; got sizes {sorted(sizes)}")
-        log_p = torch.stack([decoding.log_probabilities(own) for own in logits])
+        log_p = torch.stack([decoding.log_probabilities(scores) for scores in logits])
         return log_p.logsumexp(0) - math.log(len(logits)), EnsembleState(states)

@@ -11,7 +11,7 @@ from gridlstm.models.upper_layer import upper_layer
 
 
 class ForwardDecoder(nn.Module):
-    """Its methods are those of `BidirectionalDecoder`."""
+    """Decodes with two left-to-right LSTM layers. Its methods are those of BidirectionalDecoder."""
 
     def __init__(self, size: int, context_size: int, dropout: float, backend: str = "auto") -> None:
         super().__init__()

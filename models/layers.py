@@ -1,4 +1,4 @@
-"""Small parts that the captioners share."""
+"""Holds the small layers and functions that the captioners share."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,23 +9,23 @@ from torch import Tensor, nn
 
 from gridlstm._model_ops import Linear, is_eager, packed_lstm
 
-_CHANCES = 2**16
+_DRAW_RANGE = 2**16  # the values of a 16-bit draw
 _EPSILON = 1e-5  # layer_norm's
 
 
 def region_mask(features: Tensor) -> Tensor | None:
-    """Of region features (B,N,C), the rows (B,N) that are not padding; None for a grid."""
+    """Marks the rows (B,N) of region features (B,N,C) that are not padding; None for a grid."""
     return features.ne(0).any(2) if features.dim() == 3 else None
 
 
 def _mean_region(features: Tensor, mask: Tensor) -> Tensor:
-    """(B,C). The padding must be zeros."""
+    """Averages features (B,N,C) over the real regions, to (B,C). The padding must be zeros."""
     total = features.sum(1, dtype=torch.promote_types(features.dtype, torch.float32))
     return total / mask.sum(1, keepdim=True).clamp(min=1)
 
 
 def standardize(x: Tensor) -> Tensor:
-    """Zero mean and unit variance over all of each image's numbers. Padding stays zero."""
+    """Scales each image's features, all together, to mean 0 and variance 1. Padding stays zero."""
     if (mask := region_mask(x)) is None:
         return F.layer_norm(x, x.shape[1:])
     centred = (x - _mean_region(x, mask).mean(1)[:, None, None]) * mask[..., None]
@@ -34,7 +34,7 @@ def standardize(x: Tensor) -> Tensor:
 
 
 def pool(features: Tensor, standardized: bool) -> Tensor:
-    """The mean (B,C) over the grid, or over the regions."""
+    """Averages features over the grid, or over the regions, to (B,C)."""
     mask = region_mask(features)
     pooled = features.mean((1, 2)) if mask is None else _mean_region(features, mask)
     pooled = pooled.to(features.dtype)
@@ -42,36 +42,39 @@ def pool(features: Tensor, standardized: bool) -> Tensor:
 
 
 class Dropout(nn.Dropout):
-    """On the CPU, it takes four choices from each random number.
+    """Speeds dropout up on the CPU, by deciding four elements with each random number.
 
-    torch draws one number for each there, on one thread: a sixth of a step of `adaptive`.
+    There torch draws a number for each element, on one thread: a sixth of a step of `adaptive`.
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        dropped = round(self.p * _CHANCES)
-        if not (self.training and input.is_cpu and 0 < dropped < _CHANCES and is_eager()):
+        dropped = round(self.p * _DRAW_RANGE)
+        if not (self.training and input.is_cpu and 0 < dropped < _DRAW_RANGE and is_eager()):
             return super().forward(input)
         bits = input.new_empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
         draws = bits.view(torch.int16)[: input.numel()].view(input.shape)
-        kept = torch.ge(draws, dropped - _CHANCES // 2, out=torch.empty_like(draws))
-        return input * kept.to(input.dtype).mul_(_CHANCES / (_CHANCES - dropped))
+        kept = torch.ge(draws, dropped - _DRAW_RANGE // 2, out=torch.empty_like(draws))
+        return input * kept.to(input.dtype).mul_(_DRAW_RANGE / (_DRAW_RANGE - dropped))
 
 
 def tied_embedding(words: int, size: int) -> nn.Embedding:
-    """One that is also the output layer, where a unit variance would saturate the softmax."""
+    """Makes an embedding that is also the output layer.
+
+    Its weights start small, since a unit variance would saturate the softmax.
+    """
     embedding = nn.Embedding(words, size)
     nn.init.normal_(embedding.weight, std=2 * size**-0.5)
     return embedding
 
 
 def parent_rows(shape: Sequence[int], images: Tensor | None, parents: Tensor) -> Tensor:
-    """The rows among (B,K) captions, flattened, that a state's `select` keeps; (B',K')."""
+    """Returns the rows (B',K') that a state's `select` keeps, among (B,K) captions flattened."""
     kept = torch.arange(shape[0], device=parents.device) if images is None else images
     return kept[:, None] * shape[1] + parents
 
 
 class LayerStates(NamedTuple):
-    """The h|c of each layer, in N prefixes."""
+    """Holds the h|c of each layer, in N prefixes."""
 
     layers: tuple[Tensor, ...]
 
@@ -92,9 +95,9 @@ class LSTMLayer(nn.Module):
         return self.input(self.dropout(inputs))
 
     def step(self, gates: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """h, and the next h|c."""
+        """Runs one step, and returns h and the next h|c."""
         return packed_lstm(gates, self.recurrent, [len(gates)], state=state, backend=self.backend)
 
     def forward(self, inputs: Tensor, counts: Sequence[int]) -> Tensor:
-        """The outputs for inputs packed by position, with `counts[t]` rows at position t."""
+        """Runs over inputs that are packed by position, with `counts[t]` rows at position t."""
         return packed_lstm(self.gates(inputs), self.recurrent, counts, backend=self.backend)[0]

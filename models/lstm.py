@@ -1,4 +1,4 @@
-"""The BiGrid paper's captioners without a grid or attention: the first rows of its Table 1."""
+"""Defines the BiGrid paper's captioners without a grid or attention: its Table 1's first rows."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""How the bidirectional decoder lays out the prefixes of captions, in training and in decoding."""
+"""Lays out the prefixes of captions for the bidirectional decoder, in training and decoding."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from gridlstm._model_ops import is_eager
 
-_FIRST_WORDS = 24  # that a history has room for. It doubles when it is full.
+_INITIAL_CAPACITY = 24  # the words that a new history has room for. It doubles when it is full.
 
 
 class Lockstep(NamedTuple):
-    """Every prefix of every caption, as a sequence of its own. They are packed longest first."""
+    """Packs every prefix of every caption as a sequence of its own, longest first."""
 
     counts: list[int]  # the prefixes that reach each position; those that end there come last
     captions: Tensor  # (counts[0]): the caption of each prefix
@@ -22,7 +22,7 @@ class Lockstep(NamedTuple):
 
     @classmethod
     def of(cls, caption_counts: Sequence[int], device: torch.device) -> "Lockstep":
-        """Made on the device from slices, so that nothing is copied from the host."""
+        """Builds the indices on the device from slices, so that nothing is copied from the host."""
         starts = [0, *itertools.accumulate(caption_counts)]
         counts = [starts[-1] - start for start in starts[:-1]]
         numbers, positions = torch.arange(sum(counts) + 1, device=device), range(len(counts))
@@ -40,7 +40,7 @@ class Lockstep(NamedTuple):
 
 
 class History:
-    """What each word decoded so far leaves to the longer prefixes, as rows of some tensors.
+    """Stores what longer prefixes need of each word decoded so far, as rows of some tensors.
 
     All prefixes that grow from one start share it, so none is copied when a beam is rearranged. It
     never changes: the first longer history takes over the room behind it, and any other copies it.
@@ -63,7 +63,7 @@ class History:
             return History([torch.cat(pair) for pair in zip(before, rows, strict=True)], end)
         buffers = self._take_room(end)
         if buffers is None:
-            room = max(2 * end, _FIRST_WORDS * len(rows[0]))
+            room = max(2 * end, _INITIAL_CAPACITY * len(rows[0]))
             buffers = [old.new_empty(room, old.shape[1]) for old in before]
             for buffer, old in zip(buffers, before, strict=True):
                 buffer[: self._count] = old
@@ -81,7 +81,7 @@ class History:
 
 
 class Prefixes(NamedTuple):
-    """The part of N equally long prefixes that a further word does not change."""
+    """Holds the part of N equally long prefixes that a further word does not change."""
 
     history: History
     rows: Tensor  # (T,N): each word's row of the history

@@ -1,4 +1,4 @@
-"""The models that can be trained by name."""
+"""Lists the presets: the models that can be trained by name."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -25,10 +25,10 @@ class PresetNote(NamedTuple):
     features: PaperFeatures | None  # what its paper trained it on; None if it is in no paper
 
 
-_VGG_POOL = PaperFeatures("vgg16-pool5", (7, 7, 512))
-_VGG_TOP = PaperFeatures("vgg16-fc7", (1, 1, 4096))
-_RESNET_THIRD = PaperFeatures("resnet152-res4", (14, 14, 1024))
-_RESNET_LAST = PaperFeatures("resnet152-res5", (7, 7, 2048))
+_VGG_POOL5 = PaperFeatures("vgg16-pool5", (7, 7, 512))
+_VGG_FC7 = PaperFeatures("vgg16-fc7", (1, 1, 4096))
+_RESNET_RES4 = PaperFeatures("resnet152-res4", (14, 14, 1024))
+_RESNET_RES5 = PaperFeatures("resnet152-res5", (7, 7, 2048))
 
 _TEXT = TextConfig(split_unspaced=True)
 _VGG = BiGridConfig(word_detector=True)
@@ -65,8 +65,8 @@ _BIGRID_FULL = replace(
 )
 
 
-def _table_1(model: ModelConfig) -> Recipe:
-    """The BiGrid paper's recipe, which the defaults follow but for stopping and speed."""
+def _paper_recipe(model: ModelConfig) -> Recipe:
+    """Builds the BiGrid paper's recipe, which the defaults follow but for stopping and speed."""
     # At its rate, learning takes thousands of updates on data of any size: see docs/training.md.
     training = TrainingConfig(min_updates=5000, patience=5, precision="auto", cuda_graphs=True)
     return Recipe(model, _TEXT, training)
@@ -99,57 +99,57 @@ _PRESETS = {
     "adaptive": (
         _adaptive(sentinel=True),
         "An LSTM with attention and a visual sentinel, which decides when to look",
-        _RESNET_LAST,
+        _RESNET_RES5,
     ),
     "spatial": (
         _adaptive(sentinel=False),
         "An LSTM with attention: adaptive without its sentinel",
-        _RESNET_LAST,
+        _RESNET_RES5,
     ),
     "concepts-lstm": (
-        _table_1(LSTMConfig(word_detector=True)),
+        _paper_recipe(LSTMConfig(word_detector=True)),
         "One LSTM layer on the word detector's probabilities",
-        _VGG_POOL,
+        _VGG_POOL5,
     ),
-    "cnn-lstm": (_table_1(LSTMConfig()), "One LSTM layer on the pooled CNN feature", _VGG_TOP),
+    "cnn-lstm": (_paper_recipe(LSTMConfig()), "One LSTM layer on the pooled CNN feature", _VGG_FC7),
     "cnn-lstm2": (
-        _table_1(LSTMConfig(word_detector=True, layers=2)),
+        _paper_recipe(LSTMConfig(word_detector=True, layers=2)),
         "Two LSTM layers: the first reads the word detector, the second the CNN feature",
-        _VGG_TOP,
+        _VGG_FC7,
     ),
     "gr-lstm2-soft": (
-        _table_1(
+        _paper_recipe(
             replace(
                 _VGG, directions=1, bidirectional=False, attention_grid=False, soft_context=True
             )
         ),
         "A Grid LSTM from one corner, two LSTM layers and soft attention",
-        _VGG_POOL,
+        _VGG_POOL5,
     ),
     "gr-lstm2-sp": (
-        _table_1(replace(_VGG, directions=1, bidirectional=False)),
+        _paper_recipe(replace(_VGG, directions=1, bidirectional=False)),
         "A Grid LSTM from one corner, two LSTM layers and the attention grid",
-        _VGG_POOL,
+        _VGG_POOL5,
     ),
     "bigr-lstm2-sp": (
-        _table_1(replace(_VGG, bidirectional=False)),
+        _paper_recipe(replace(_VGG, bidirectional=False)),
         "A BiGrid, two LSTM layers and the attention grid",
-        _VGG_POOL,
+        _VGG_POOL5,
     ),
     "bigr-bilstm2-sp": (
-        _table_1(_VGG),
+        _paper_recipe(_VGG),
         "A BiGrid, two bidirectional LSTM layers and the attention grid",
-        _VGG_POOL,
+        _VGG_POOL5,
     ),
     "bigr-bilstm2-sp-resnet": (
-        _table_1(_RESNET),
+        _paper_recipe(_RESNET),
         "bigr-bilstm2-sp at twice the width, for ResNet features",
-        _RESNET_THIRD,
+        _RESNET_RES4,
     ),
     "bigr-bilstm2-sp-rg-resnet": (
-        _table_1(replace(_RESNET, region_texts=True)),
+        _paper_recipe(replace(_RESNET, region_texts=True)),
         "The BiGrid paper's full model: bigr-bilstm2-sp-resnet with region texts",
-        _RESNET_THIRD,
+        _RESNET_RES4,
     ),
 }
 PRESETS = {name: recipe for name, (recipe, _, _) in _PRESETS.items()}

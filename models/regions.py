@@ -1,4 +1,4 @@
-"""Region-grounded texts: section 3.4 of the BiGrid paper."""
+"""Holds region-grounded texts, and places them on the grid: section 3.4 of the BiGrid paper."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ BoxedWords = tuple[Sequence[int], Sequence[float]]  # word ids, and a box
 
 @dataclasses.dataclass(frozen=True)
 class RegionTexts:
-    """The texts of B images, padded to M an image.
+    """Holds the region texts of B images, padded to M an image.
 
     Example:
         >>> from gridlstm.models import RegionTexts
@@ -33,10 +33,10 @@ class RegionTexts:
     def pack(
         cls, regions: Sequence[Sequence[BoxedWords]], device: torch.device | str = "cpu"
     ) -> "RegionTexts":
-        """`regions[image]` lists that image's texts, if it has any, each with its box."""
+        """Packs `regions[image]`, which lists that image's texts, if any, each with its box."""
         B, M = len(regions), max([1, *map(len, regions)])
         padding: BoxedWords = ((), (0, 0, 0, 0))
-        flat = [region for own in regions for region in (*own, *[padding] * (M - len(own)))]
+        flat = [region for texts in regions for region in (*texts, *[padding] * (M - len(texts)))]
         for _, box in flat:
             if len(box) != 4 or not (box[0] <= box[2] and box[1] <= box[3]):
                 raise ValueError(f"a box must be x0, y0, x1, y1 with x0 <= x1, y0 <= y1; got {box}")
@@ -45,14 +45,14 @@ class RegionTexts:
             torch.tensor([word for words, _ in flat for word in words], dtype=torch.long),
             torch.tensor(starts, dtype=torch.long).view(B, M),
             torch.tensor([list(box) for _, box in flat], dtype=torch.float32).view(B, M, 4),
-            torch.arange(M) < torch.tensor([len(own) for own in regions]).view(B, 1),
+            torch.arange(M) < torch.tensor([len(texts) for texts in regions]).view(B, 1),
         ).to(device)
 
     def to(self, device: torch.device | str) -> "RegionTexts":
         return RegionTexts(*moved(device, self.words, self.starts, self.boxes, self.present))
 
     def bucketed(self) -> "RegionTexts":
-        """With more texts and words, all absent, so that few shapes cover a data set."""
+        """Pads with absent texts and words, so that few shapes cover a data set."""
         M, count = self.starts.shape[1], len(self.words)
         more = (0, (1 << max(M.bit_length(), 3)) - M)  # at least one, to own the further words
         ends = F.pad(self.starts[1:, :1], (0, 0, 0, 1), value=count)
@@ -64,16 +64,19 @@ class RegionTexts:
         )
 
     def coverage(self, rows: int, cols: int) -> Tensor:
-        """(B,M,R,S): a box covers the cells whose centres it holds, and that of its own centre."""
+        """Marks the cells that each box covers, as (B,M,R,S).
+
+        A box covers the cells whose centres it holds, and the cell that holds its own centre.
+        """
         x0, y0, x1, y1 = self.boxes[..., None].unbind(2)
-        inner_rows, own_row = _spans(y0, y1, rows)
-        inner_cols, own_col = _spans(x0, x1, cols)
+        inner_rows, centre_row = _covered_cells(y0, y1, rows)
+        inner_cols, centre_col = _covered_cells(x0, x1, cols)
         inner = inner_rows[..., None] & inner_cols[:, :, None]
-        own = own_row[..., None] & own_col[:, :, None]
-        return (inner | own) & self.present[..., None, None]
+        centre = centre_row[..., None] & centre_col[:, :, None]
+        return (inner | centre) & self.present[..., None, None]
 
     def on_grid(self, embedding: Tensor, rows: int, cols: int) -> Tensor:
-        """(B,R,S,d): the mean bag of words of the texts that cover each cell; zero if none does."""
+        """Averages the bags of words of the texts that cover each cell: (B,R,S,d), 0 if none do."""
         # Not embedding_bag, whose backward has been known to wait for the GPU.
         places = torch.arange(len(self.words), device=self.words.device)
         texts = torch.searchsorted(self.starts.flatten()[1:], places, right=True)
@@ -84,9 +87,9 @@ class RegionTexts:
         return torch.einsum("bmrs,bmd->brsd", shares, bags.unflatten(0, self.starts.shape))
 
 
-def _spans(low: Tensor, high: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, the cells whose centres lie in a span, and the cell of the span's centre."""
+def _covered_cells(low: Tensor, high: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Marks, on one axis, the cells whose centres lie in a span, and the cell of its centre."""
     cells = torch.arange(count, device=low.device)
     centres = (cells + 0.5) / count
-    own = ((low + high) * (count / 2)).floor().clamp(0, count - 1)
-    return (low <= centres) & (centres <= high), cells == own
+    centre_cell = ((low + high) * (count / 2)).floor().clamp(0, count - 1)
+    return (low <= centres) & (centres <= high), cells == centre_cell

@@ -1,4 +1,4 @@
-"""Captions drawn at random from a model."""
+"""Draws captions at random from a model."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from gridlstm.models.tokens import END, START
 
 
 def draw(logits: Tensor, temperature: float, generator: torch.Generator | None = None) -> Tensor:
-    """An index along the last axis, from softmax(logits / temperature); the largest at 0.
+    """Draws an index along the last axis from softmax(logits / temperature); the argmax at 0.
 
     The generator may be on any device, so that one seed serves on all.
     """
@@ -23,10 +23,10 @@ def draw(logits: Tensor, temperature: float, generator: torch.Generator | None =
         return logits.argmax(-1)
     dtype = torch.promote_types(logits.dtype, torch.float32)
     device = logits.device if generator is None else generator.device
-    sent = logits.is_cuda and device.type == "cpu"  # from pinned memory, a copy needs no wait
+    pinned = logits.is_cuda and device.type == "cpu"  # from pinned memory, a copy needs no wait
     uniform = torch.rand(
-        logits.shape, generator=generator, dtype=dtype, device=device, pin_memory=sent
-    ).to(logits.device, non_blocking=sent)
+        logits.shape, generator=generator, dtype=dtype, device=device, pin_memory=pinned
+    ).to(logits.device, non_blocking=pinned)
     # The Gumbel-max trick. Scaling the noise, within the dtype's range, leaves -inf as it is.
     limits = torch.finfo(dtype)
     noise = -(-uniform.clamp(min=limits.tiny).log()).log()
@@ -44,7 +44,7 @@ def sample(
     temperature: float = 1.0,
     generator: torch.Generator | None = None,
 ) -> list[list[Hypothesis]]:
-    """`count` captions for each image, drawn word by word. Temperature 0 is greedy decoding.
+    """Draws `count` captions for each image, word by word. Temperature 0 is greedy decoding.
 
     The rules are beam search's: `min_words` to `max_words` words, and never START or the unknown
     word. The log-probabilities are the model's own, before those rules and the temperature.
@@ -77,7 +77,7 @@ def sample(
     ended, columns = torch.zeros_like(words, dtype=torch.bool), []
     if generator is None and device.type == "cuda":
         generator = torch.cuda.default_generators[device.index]
-    all_ended, draws = decoding.Finish(device), []
+    all_ended, generator_states = decoding.Finish(device), []
 
     for length in range(config.max_words + 1):
         logits, state = model.step(state, words)
@@ -88,7 +88,7 @@ def sample(
         columns.append(words)
         ended = words == END
         if generator is not None:
-            draws.append(generator.get_state())
+            generator_states.append(generator.get_state())
         if all_ended(ended):
             break
     totals = scores.tolist()
@@ -99,7 +99,8 @@ def sample(
         return Hypothesis(row[: row.index(END) if finished else config.max_words], score, finished)
 
     by_image = zip(torch.stack(columns, 2).tolist(), totals, strict=True)
-    found = [list(map(hypothesis, rows, own)) for rows, own in by_image]
+    sampled = [list(map(hypothesis, rows, row_scores)) for rows, row_scores in by_image]
     if generator is not None:  # or later draws would depend on how late the loop has stopped
-        generator.set_state(draws[max(len(caption.words) for own in found for caption in own)])
-    return found
+        longest = max(len(caption.words) for captions in sampled for caption in captions)
+        generator.set_state(generator_states[longest])
+    return sampled

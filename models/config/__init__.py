@@ -1,4 +1,4 @@
-"""Everything that a preset decides.
+"""Defines the settings that a preset decides.
 
 The defaults are the BiGrid paper's VGG model as printed. A stored run leaves out the fields that
 came after it, so a new field's default must keep the behaviour that there was without it.

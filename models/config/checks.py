@@ -1,4 +1,4 @@
-"""Checks on the fields of a configuration."""
+"""Checks the fields of a configuration."""
 
 import math
 from collections.abc import Sequence

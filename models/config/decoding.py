@@ -1,4 +1,4 @@
-"""How a caption is searched for."""
+"""Configures the search for a caption."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ from gridlstm.models.config.checks import at_least
 
 @dataclasses.dataclass(frozen=True)
 class DecodingConfig:
-    """The beam, and the rules for a caption's length. docs/models.md explains each field."""
+    """Sets the beam, and the rules for a caption's length. docs/models.md explains each field."""
 
     beam: int = 20
     min_words: int = 2

@@ -1,4 +1,4 @@
-"""The sizes and the parts of each kind of model."""
+"""Configures the sizes and the parts of each kind of model."""
 
 import dataclasses
 from typing import ClassVar
@@ -8,13 +8,13 @@ from gridlstm.models.config.checks import at_least, fraction, one_of
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    """What a caller can know of a model before building it."""
+    """Tells what a model needs and has, before it is built."""
 
     kind: ClassVar[str]  # its key in MODEL_KINDS; not a field, so no setting can change it
 
     @property
     def needs_detector(self) -> bool:
-        """Whether the model has a word detector, which must be fitted before training."""
+        """Tells whether the model has a word detector, which must be fitted before training."""
         return False
 
     @property
@@ -23,7 +23,7 @@ class ModelConfig:
 
     @property
     def needs_grid(self) -> bool:
-        """If not, the model also takes region features (B,N,C), padded with rows of zeros."""
+        """Tells whether features must be a grid, or may be regions (B,N,C) padded with zeros."""
         return True
 
     @property
@@ -37,7 +37,7 @@ class ModelConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SceneConfig(ModelConfig):
-    """What the BiGrid paper's models read one position before the first word."""
+    """Configures the scene vector, which the BiGrid paper's models read before the first word."""
 
     word_detector: bool = False  # the detector's probabilities; else the pooled feature
     detector_words: int = 1000  # the most common ones
@@ -53,7 +53,7 @@ class SceneConfig(ModelConfig):
 
 @dataclasses.dataclass(frozen=True)
 class BiGridConfig(SceneConfig):
-    """The sizes and parts of a BiGridCaptioner. docs/bigrid.md explains each field."""
+    """Sets the sizes and parts of a BiGridCaptioner. docs/bigrid.md explains each field."""
 
     kind: ClassVar[str] = "bigrid"
 
@@ -89,7 +89,7 @@ class BiGridConfig(SceneConfig):
 
 @dataclasses.dataclass(frozen=True)
 class LSTMConfig(SceneConfig):
-    """The sizes and parts of an LSTMCaptioner. docs/bigrid.md explains each field."""
+    """Sets the sizes and parts of an LSTMCaptioner. docs/bigrid.md explains each field."""
 
     kind: ClassVar[str] = "lstm"
 
@@ -115,7 +115,7 @@ class LSTMConfig(SceneConfig):
 
 @dataclasses.dataclass(frozen=True)
 class AdaptiveConfig(ModelConfig):
-    """The sizes and parts of an AdaptiveCaptioner. docs/adaptive.md explains each field."""
+    """Sets the sizes and parts of an AdaptiveCaptioner. docs/adaptive.md explains each field."""
 
     kind: ClassVar[str] = "adaptive"
 

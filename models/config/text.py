@@ -1,4 +1,4 @@
-"""The rules by which captions become words."""
+"""Configures the rules by which captions become words."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ from gridlstm.models.config.checks import at_least, one_of
 
 @dataclasses.dataclass(frozen=True)
 class TextConfig:
-    """How captions become words. docs/training.md explains each field."""
+    """Sets how captions become words. docs/training.md explains each field."""
 
     min_count: int = 5  # rarer training words become the unknown word
     max_caption_words: int = 40  # longer training captions are cut, as their cost is quadratic

@@ -1,4 +1,4 @@
-"""How a model is trained."""
+"""Configures how a model is trained."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ from gridlstm.models.config.checks import at_least, fraction, one_of
 
 @dataclasses.dataclass(frozen=True)
 class TrainingConfig:
-    """How a model is trained. docs/training.md explains each field. Epochs count from 1.
+    """Sets how a model is trained. docs/training.md explains each field. Epochs count from 1.
 
     Example:
         >>> from gridlstm.models import TrainingConfig
@@ -66,7 +66,7 @@ class TrainingConfig:
             raise ValueError(f"seed must be below 2^63; got {self.seed}")
 
     def least_epochs(self, training_images: int) -> int:
-        """How many it takes to make `min_updates` updates."""
+        """Counts the epochs that it takes to make `min_updates` updates."""
         updates_an_epoch = -(-training_images // self.batch_images)
         return -(-self.min_updates // updates_an_epoch)
 
