@@ -20,6 +20,7 @@ from gridlstm.captioning.files import StrPath, read_span
 ImageSource = StrPath | Image.Image
 
 MAX_PIXELS = 170_000_000  # just under where Pillow refuses a file
+_OTHER_BYTE_ORDER = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
 _ORIENTATION_KEY = "gridlstm.orientation"  # in a loaded image's `info`: the turn that was undone
 _KEYS_WITH_ORIENTATION = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
 _TRANSPOSES = {
@@ -100,7 +101,9 @@ def _reread(source: ImageSource) -> bytes:
 def _decode(file: StrPath | io.BytesIO, exif: bytes = b"") -> Image.Image:
     """Decodes a file. `exif` is what was taken out of it."""
     with Image.open(file) as opened:
-        return _to_rgb(opened, exif)
+        deep = any(mode in str(tile) for tile in opened.tile for mode in _OTHER_BYTE_ORDER)
+        image = _to_rgb(opened, exif)
+    return _with_low_bytes(image, file, exif) if deep else image
 
 
 def _to_rgb(image: Image.Image, exif: bytes = b"") -> Image.Image:
@@ -145,6 +148,22 @@ def _to_eight_bits(samples: np.ndarray) -> Image.Image:
         bits = 2 * math.ceil(int(high).bit_length() / 2)
         values /= 2.0 ** max(bits - 8, 0)
     return Image.fromarray(values.clip(0, 255).astype(np.uint8))
+
+
+def _with_low_bytes(high: Image.Image, file: StrPath | io.BytesIO, exif: bytes) -> Image.Image:
+    """Adds the low bytes to 16-bit colour, by decoding it again in the other byte order.
+
+    Pillow keeps only the high bytes, which leaves the picture of a 12-bit camera almost black.
+    """
+    with Image.open(file) as opened:
+        for index, tile in enumerate(opened.tile):
+            mode, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+            mode = _OTHER_BYTE_ORDER[str(mode)]
+            opened.tile[index] = tile._replace(args=(mode, *rest) if rest else mode)
+        low = _to_rgb(opened, exif)
+    image = _to_eight_bits(np.asarray(high, np.uint16) << 8 | np.asarray(low))
+    image.info = high.info
+    return image
 
 
 def stored_size(image: Image.Image) -> tuple[int, int]:

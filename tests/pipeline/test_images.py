@@ -67,14 +67,15 @@ def test_contrast_is_kept_at_any_depth(dtype, black, white, tmp_path):
     assert np.asarray(load_image(tmp_path / "a.tiff"))[0, :, 0] == pytest.approx(range(256), abs=1)
 
 
-def test_colour_in_16_bits_keeps_its_contrast(tmp_path):
+@pytest.mark.parametrize("bits", [12, 16])
+def test_colour_in_16_bits_keeps_its_contrast(bits, tmp_path):
     def chunk(kind, body):
         return (
             struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
         )
 
     colours = np.arange(255).reshape(85, 3)
-    row = b"\0" + (colours << 8).astype(">u2").tobytes()
+    row = b"\0" + (colours << (bits - 8)).astype(">u2").tobytes()
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 85, 1, 16, 2, 0, 0, 0))
     content = (
         b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(row)) + chunk(b"IEND", b"")
