@@ -1,1 +1,1 @@
-"""The Triton kernels. `launch` has a launcher for each kind of problem, named after it."""
+"""The Triton kernels. Each op's file has its launchers, and `cells` has the cells' equations."""

@@ -11,6 +11,8 @@ RUNTIME_SIZES = ["N", "R", "S", "flips", "samples_per_program", "first", "last"]
 # Nor must the place where a word's rows start, in the buffers that are read one value at a time.
 WORD_SLICES = ["images", "scores", "alpha", "scale", "d_alpha", "d_scores"]
 
+LOWEST_SCORE = tl.constexpr(-3e38)  # finite, so that a masked score minus the highest is never NaN
+
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
@@ -26,31 +28,24 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _as_multiplied(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """What a GPU would multiply. The interpreter garbles bfloat16, and knows nothing of TF32."""
-    x = x.to(tl.float32)
-    if PRECISION == "tf32":
-        x = (x.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
-    return x
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:
-        a, b = _as_multiplied(a, PRECISION), _as_multiplied(b, PRECISION)
-    return tl.dot(a, b, total, input_precision=PRECISION)
-
-
-@triton.jit
 def load_float(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointer, mask=mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def my_cells(
+def softmax_step(
+    highest: tl.tensor, total: tl.tensor, scores: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Adds scores to an online softmax: the highest so far, and the sum of exp(score - highest)."""
+    higher = tl.maximum(highest, tl.max(scores))
+    return higher, total * tl.exp(highest - higher) + tl.sum(tl.exp(scores - higher))
+
+
+@triton.jit
+def program_cells(
     length: tl.tensor, N: tl.tensor, samples_per_program: tl.tensor, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """This program's range of a diagonal's N * length cells: whole samples, or else one tile."""
+    """Returns this program's range of a diagonal's N * length cells: whole samples, or one tile."""
     span = tl.where(samples_per_program > 0, samples_per_program * length, BLOCK_M)
     begin = tl.program_id(0) * span
     return begin, tl.minimum(begin + span, N * length)
@@ -60,6 +55,7 @@ def my_cells(
 def to_image(
     i: tl.tensor, j: tl.tensor, R: tl.tensor, S: tl.tensor, flips: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The row and column reached by i steps down and j steps along this program's direction."""
-    mine = flips >> (2 * tl.program_id(2))
-    return tl.where((mine & 1) != 0, R - 1 - i, i), tl.where((mine & 2) != 0, S - 1 - j, j)
+    """Returns the row and column that lie i steps down and j along this program's direction."""
+    flip_bits = flips >> (2 * tl.program_id(2))
+    upwards, leftwards = (flip_bits & 1) != 0, (flip_bits & 2) != 0
+    return tl.where(upwards, R - 1 - i, i), tl.where(leftwards, S - 1 - j, j)

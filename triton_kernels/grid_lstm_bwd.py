@@ -11,16 +11,15 @@ d_alpha is (N,R,S,parts) here, and the launcher sums it, so that no atomics are 
 import triton
 import triton.language as tl
 
+from gridlstm.triton_kernels.cells import cell_backward, gate_count, restore_gates, store_sums
 from gridlstm.triton_kernels.common import (
     RUNTIME_SIZES,
     WORD_SLICES,
-    dot,
     load_float,
-    my_cells,
-    tanh,
+    program_cells,
     to_image,
 )
-from gridlstm.triton_kernels.saved_gates import restore_sigmoid, restore_tanh
+from gridlstm.triton_kernels.products import dot
 
 
 @triton.jit
@@ -33,7 +32,7 @@ def _locate(
     S: tl.tensor,
     flips: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The cell's index in (N,R,S), and its line's index in (R+S)."""
+    """Returns the cell's index in (N,R,S), and its line's index in (R+S)."""
     down, along = tl.where(axis == 0, line, position), tl.where(axis == 0, position, line)
     row, col = to_image(down, along, R, S, flips)
     return (sample * R + row) * S + col, tl.where(axis == 0, row, R + col)
@@ -61,13 +60,14 @@ def grid_lstm_bwd_kernel(
     first: tl.tensor,
     last: tl.tensor,
     H: tl.constexpr,
-    G: tl.constexpr,
+    CELL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Runs the steps from `first` up to `last`. Step 0 is the last diagonal; there are R + S."""
+    G: tl.constexpr = gate_count(CELL)
     TILES: tl.constexpr = (H + BLOCK_H - 1) // BLOCK_H
     DEPTH: tl.constexpr = 2 * G * H
     d, D = tl.program_id(2).to(tl.int64), tl.num_programs(2)
@@ -84,12 +84,12 @@ def grid_lstm_bwd_kernel(
             lines, positions = tl.where(axis == 0, R, S), tl.where(axis == 0, S, R)
             top = tl.maximum(k - positions + 1, 0)
             length = tl.minimum(k + 1, lines - 1) - top + 1
-            begin, end = my_cells(length, N, samples_per_program, BLOCK_M)
+            begin, end = program_cells(length, N, samples_per_program, BLOCK_M)
 
             for start in tl.range(begin, end, BLOCK_M, disable_licm=True):
-                at = start + tl.arange(0, BLOCK_M)
-                in_diagonal = at < end
-                sample, line = (at // length).to(tl.int64), top + at % length
+                index = start + tl.arange(0, BLOCK_M)
+                in_diagonal = index < end
+                sample, line = (index // length).to(tl.int64), top + index % length
                 position = k - line
                 cell, state_line = _locate(sample, line, position, axis, R, S, flips)
                 next_cell, _ = _locate(sample, line, position + 1, axis, R, S, flips)
@@ -127,26 +127,17 @@ def grid_lstm_bwd_kernel(
                 saved = ((direction_cells + cell) * 2 + axis)[:, None]
                 gate = saved * (G * H) + unit[None, :]
                 c_before = load_float(c_in + saved * H + unit[None, :], read)
-                g = restore_tanh(gates + gate + (G - 2) * H, read)
-                o = restore_sigmoid(gates + gate + (G - 1) * H, read)
-                if G == 4:
-                    i = restore_sigmoid(gates + gate, read)
-                    f = restore_sigmoid(gates + gate + H, read)
-                else:
-                    i = load_float(alpha + cell, is_cell)[:, None]
-                    f = 1.0 - i
-                tanh_c = tanh(f * c_before + i * g)
-                dc += dh * o * (1.0 - tanh_c * tanh_c)
-
-                if G == 4:
-                    tl.store(d_gates + gate, dc * g * i * (1.0 - i), mask=tile)
-                    tl.store(d_gates + gate + H, dc * c_before * f * (1.0 - f), mask=tile)
-                else:
-                    partial = tl.sum(dc * (g - c_before), axis=1)
-                    tl.store(d_alpha + cell * (2 * TILES) + part, partial, mask=is_cell)
-                tl.store(d_gates + gate + (G - 2) * H, dc * i * (1.0 - g * g), mask=tile)
-                tl.store(d_gates + gate + (G - 1) * H, dh * tanh_c * o * (1.0 - o), mask=tile)
+                activations = restore_gates(gates + gate, read, H, CELL)
+                share = None
+                if CELL == "attention":
+                    share = load_float(alpha + cell, is_cell)[:, None]
+                d_sums, dc, d_share = cell_backward(
+                    activations, c_before, share, dh, dc, None, CELL
+                )
+                if CELL == "attention":
+                    tl.store(d_alpha + cell * (2 * TILES) + part, tl.sum(d_share, 1), mask=is_cell)
+                store_sums(d_gates + gate, d_sums, tile, H)
                 # The compiler may load dc in two layouts. No thread stores until all have loaded.
                 tl.debug_barrier()
-                tl.store(state + H, dc * f, mask=tile)
+                tl.store(state + H, dc, mask=tile)
         tl.debug_barrier()  # the next diagonal reads what other threads of this program wrote

@@ -1,21 +1,31 @@
 """The LSTM over sequences, forward and backward, with the gates in the product's epilogue.
 
 Programs are laid out as (samples, parts), where a *part* is BLOCK_H hidden units. The buffers are
-those of a `Scan` without `order` (_backends/problems.py). Forward, step t multiplies row t of
-h_in and writes row t + 1. Backward, it multiplies row t + 1 of d_gates and writes row t, and a last
-step at position -1 takes the gradient of the state that entered.
+those of `ScanParams` (gridlstm/_ops/sentinel_lstm/params.py), without `order`. Forward, step t
+multiplies row t of h_in and writes row t + 1. Backward, it multiplies row t + 1 of d_gates and
+writes row t, and a last step at position -1 takes the gradient of the state that entered.
 """
+
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from gridlstm.triton_kernels.common import dot, load_float, sigmoid, tanh
-from gridlstm.triton_kernels.saved_gates import (
-    restore_sigmoid,
-    restore_tanh,
-    save_sigmoid,
-    save_tanh,
+from gridlstm.triton_kernels import support
+from gridlstm.triton_kernels.cells import (
+    add_to_sums,
+    cell_backward,
+    cell_forward,
+    gate_count,
+    restore_gates,
+    save_gates,
+    sentinel_output,
+    store_sums,
 )
+from gridlstm.triton_kernels.common import load_float
+from gridlstm.triton_kernels.launch import Buffers, Sizes, ceil_div, launch
+from gridlstm.triton_kernels.plan import ALL_REGISTERS, ONE_LAUNCH_HIDDEN, product_tiles
+from gridlstm.triton_kernels.products import add_products, dot
 
 # `depth` is the product's, H or G * H. Were it a constant, ptxas would unroll that loop, and spill.
 _RUNTIME_SIZES = ["B", "T", "depth", "first", "last"]
@@ -30,7 +40,7 @@ def _rows(
     B: tl.tensor,
     T: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """The samples' rows at steps t and t + 1, whether they have each, and their lengths.
+    """Returns the samples' rows at steps t and t + 1, whether they have each, and their lengths.
 
     If the rows are packed, a length is at most t + 2, which is all that a step needs to know.
     """
@@ -45,22 +55,6 @@ def _rows(
         has_next = next_row < tl.load(starts + tl.minimum(t + 2, T))
         length = tl.where(present, t + 1 + has_next.to(tl.int32), 0)
     return row[:, None], next_row[:, None], present, has_next[:, None], length[:, None]
-
-
-@triton.jit
-def _gate_sum(
-    product: tl.tensor,
-    projected: tl.tensor,
-    bias: tl.tensor | None,
-    offset: tl.constexpr,
-    unit: tl.tensor,
-    tile: tl.tensor,
-    H: tl.constexpr,
-) -> tl.tensor:
-    total = product + load_float(projected + offset, tile)
-    if bias is not None:
-        total += load_float(bias + offset + unit, unit < H)[None, :]
-    return total
 
 
 @triton.jit(do_not_specialize=_RUNTIME_SIZES)
@@ -81,15 +75,15 @@ def sentinel_lstm_fwd_kernel(
     first: tl.tensor,
     last: tl.tensor,
     H: tl.constexpr,
-    G: tl.constexpr,
+    CELL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Runs the steps from `first` up to, but not including, `last`."""
+    G: tl.constexpr = gate_count(CELL)
     TILES: tl.constexpr = (H + BLOCK_H - 1) // BLOCK_H
-    GATE: tl.constexpr = H * H
     sample = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
 
     # Hoisting the addresses out of these loops would spill registers.
@@ -97,51 +91,38 @@ def sentinel_lstm_fwd_kernel(
         row, next_row, in_batch, has_next, length = _rows(lengths, starts, sample, t, B, T)
         for part in tl.range(tl.program_id(1), TILES, tl.num_programs(1), disable_licm=True):
             unit = part * BLOCK_H + tl.arange(0, BLOCK_H)
-            i = tl.zeros((BLOCK_M, BLOCK_H), tl.float32)
-            f, g, o, fifth = i, i, i, i
+            sums = (tl.zeros((BLOCK_M, BLOCK_H), tl.float32),) * G
             for offset in range(0, depth, BLOCK_K):
                 k = offset + tl.arange(0, BLOCK_K)
-                a_mask = in_batch[:, None] & (k < H)[None, :]
-                a = tl.load(h_in + row * H + k[None, :], mask=a_mask, other=0.0)
+                h_mask = in_batch[:, None] & (k < H)[None, :]
+                h_tile = tl.load(h_in + row * H + k[None, :], mask=h_mask, other=0.0)
                 w = weight_hh + (unit.to(tl.int64) * H)[None, :] + k[:, None]
                 w_mask = (k < H)[:, None] & (unit < H)[None, :]
-                i = dot(a, tl.load(w, mask=w_mask, other=0.0), i, PRECISION)
-                f = dot(a, tl.load(w + GATE, mask=w_mask, other=0.0), f, PRECISION)
-                g = dot(a, tl.load(w + 2 * GATE, mask=w_mask, other=0.0), g, PRECISION)
-                o = dot(a, tl.load(w + 3 * GATE, mask=w_mask, other=0.0), o, PRECISION)
-                if G == 5:
-                    fifth = dot(a, tl.load(w + 4 * GATE, mask=w_mask, other=0.0), fifth, PRECISION)
+                sums = add_products(sums, h_tile, w, w_mask, H * H, PRECISION)
 
             tile = in_batch[:, None] & (unit < H)[None, :]
-            at, sums = row * H + unit[None, :], gates + row * (G * H) + unit[None, :]
+            h_offset, row_gates = row * H + unit[None, :], gates + row * (G * H) + unit[None, :]
             state = states + (sample * (2 * H))[:, None] + unit[None, :]
             c_before = tl.load(state + H, mask=tile, other=0.0)
-            i = sigmoid(_gate_sum(i, sums, bias, 0, unit, tile, H))
-            f = sigmoid(_gate_sum(f, sums, bias, H, unit, tile, H))
-            g = tanh(_gate_sum(g, sums, bias, 2 * H, unit, tile, H))
-            o = sigmoid(_gate_sum(o, sums, bias, 3 * H, unit, tile, H))
-            c = f * c_before + i * g
-            tanh_c = tanh(c)
-            h = tl.where(t < length, o * tanh_c, 0.0)
-            if G == 5:
-                fifth = sigmoid(_gate_sum(fifth, sums, bias, 4 * H, unit, tile, H))
-                tl.store(s_out + at, tl.where(t < length, fifth * tanh_c, 0.0), mask=tile)
-            tl.store(h_out + at, h, mask=tile)
+            sums = add_to_sums(sums, row_gates, tile, H)
+            if bias is not None:
+                sums = add_to_sums(sums, bias + unit[None, :], (unit < H)[None, :], H)
+            activations, h, c = cell_forward(sums, c_before, None, CELL)
+            h = tl.where(t < length, h, 0.0)
+            if CELL == "sentinel":
+                sentinel = tl.where(t < length, sentinel_output(activations, c), 0.0)
+                tl.store(s_out + h_offset, sentinel, mask=tile)
+            tl.store(h_out + h_offset, h, mask=tile)
             tl.store(h_in + next_row * H + unit[None, :], h, mask=tile & has_next)
             if c_in is not None:
-                tl.store(c_in + at, c_before, mask=tile)
+                tl.store(c_in + h_offset, c_before, mask=tile)
 
             # The compiler may load a tile in two layouts. No thread stores until all have loaded.
             tl.debug_barrier()
             tl.store(state, h, mask=tile & (t + 1 == length))
             tl.store(state + H, c, mask=tile & (t < length))
             if c_in is not None:
-                save_sigmoid(sums, i, tile)
-                save_sigmoid(sums + H, f, tile)
-                save_tanh(sums + 2 * H, g, tile)
-                save_sigmoid(sums + 3 * H, o, tile)
-                if G == 5:
-                    save_sigmoid(sums + 4 * H, fifth, tile)
+                save_gates(row_gates, activations, tile, H, CELL)
         tl.debug_barrier()  # the next step reads what other threads of this program wrote
 
 
@@ -162,20 +143,21 @@ def sentinel_lstm_bwd_kernel(
     first: tl.tensor,
     last: tl.tensor,
     H: tl.constexpr,
-    G: tl.constexpr,
+    CELL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Runs the steps from `first` up to `last`. Step 0 is the last position; there are T + 1."""
+    G: tl.constexpr = gate_count(CELL)
     TILES: tl.constexpr = (H + BLOCK_H - 1) // BLOCK_H
     DEPTH: tl.constexpr = G * H
     sample = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
 
     for step in tl.range(first, last, disable_licm=True):
         t = T - 1 - step
-        row, next_row, in_batch, _, length = _rows(lengths, starts, sample, t, B, T)
+        row, next_row, in_batch, _has_next, length = _rows(lengths, starts, sample, t, B, T)
         for part in tl.range(tl.program_id(1), TILES, tl.num_programs(1), disable_licm=True):
             unit = part * BLOCK_H + tl.arange(0, BLOCK_H)
             dh = tl.zeros((BLOCK_M, BLOCK_H), tl.float32)
@@ -188,35 +170,53 @@ def sentinel_lstm_bwd_kernel(
                 dh = dot(a, tl.load(w, mask=w_mask, other=0.0), dh, PRECISION)
 
             tile = in_batch[:, None] & (unit < H)[None, :]
-            at, gate = row * H + unit[None, :], row * DEPTH + unit[None, :]
+            h_offset, gate = row * H + unit[None, :], row * DEPTH + unit[None, :]
             state = states + (sample * (2 * H))[:, None] + unit[None, :]
             # Past a sample's length, nothing is read, and so its d_gates are zero.
             written = tile & (t >= 0)
             live = written & (t < length)
             dh += load_float(state, tile & (t + 1 == length))
             if d_h is not None:
-                dh += load_float(d_h + at, live)
-            i, f = restore_sigmoid(gates + gate, live), restore_sigmoid(gates + gate + H, live)
-            g = restore_tanh(gates + gate + 2 * H, live)
-            o = restore_sigmoid(gates + gate + 3 * H, live)
-            c_before = load_float(c_in + at, live)
-            tanh_c = tanh(f * c_before + i * g)
-            d_tanh = dh * o
-            tl.store(d_gates + gate + 3 * H, d_tanh * tanh_c * (1.0 - o), mask=written)
-            if G == 5:
-                d_fifth = tl.zeros((BLOCK_M, BLOCK_H), tl.float32)
-                if d_s is not None:
-                    fifth = restore_sigmoid(gates + gate + 4 * H, live)
-                    ds = load_float(d_s + at, live) * fifth
-                    d_tanh, d_fifth = d_tanh + ds, ds * tanh_c * (1.0 - fifth)
-                tl.store(d_gates + gate + 4 * H, d_fifth, mask=written)
-            dc = load_float(state + H, live) + d_tanh * (1.0 - tanh_c * tanh_c)
-            tl.store(d_gates + gate, dc * g * i * (1.0 - i), mask=written)
-            tl.store(d_gates + gate + H, dc * c_before * f * (1.0 - f), mask=written)
-            tl.store(d_gates + gate + 2 * H, dc * i * (1.0 - g * g), mask=written)
+                dh += load_float(d_h + h_offset, live)
+            activations = restore_gates(gates + gate, live, H, CELL)
+            c_before = load_float(c_in + h_offset, live)
+            ds = None if d_s is None else load_float(d_s + h_offset, live)
+            dc = load_float(state + H, live)
+            d_sums, dc, _ = cell_backward(
+                activations, c_before, None, dh, dc, ds, CELL, SCAN_ROUNDING=True
+            )
+            store_sums(d_gates + gate, d_sums, written, H)
 
             # The compiler may load a tile in two layouts. No thread stores until all have loaded.
             tl.debug_barrier()
             tl.store(state, dh, mask=tile & (t < 0))
-            tl.store(state + H, dc * f, mask=live)
+            tl.store(state + H, dc, mask=live)
         tl.debug_barrier()  # the next step reads what other threads of this program wrote
+
+
+def _launch_scan(kernel: Any, buffers: Buffers, sizes: Sizes, tf32: bool, backward: bool) -> None:
+    B, T, H, weight_hh = sizes["samples"], sizes["steps"], sizes["hidden"], buffers["weight_hh"]
+    arch = support.architecture(weight_hh.device)
+    # A step has few rows, so the tiles are narrow, to fill a GPU, and twice as deep as a sweep's.
+    tiles = product_tiles(H, weight_hh.dtype, tf32, arch, deeper=4 if backward else 1)
+    tiles["BLOCK_K"] *= 2
+    depth = weight_hh.shape[0 if backward else 1]
+    arguments = {"CELL": sizes["cell"], "B": B, "T": T, "H": H, "depth": depth}
+    arguments |= tiles | ALL_REGISTERS
+
+    programs, steps = ceil_div(B, tiles["BLOCK_M"]), T + backward
+    if H <= ONE_LAUNCH_HIDDEN:
+        launch(kernel, (programs, 1), buffers, first=0, last=steps, **arguments)
+        return
+    grid = (programs, ceil_div(H, tiles["BLOCK_H"]))
+    for step in range(steps):
+        launch(kernel, grid, buffers, first=step, last=step + 1, **arguments)
+
+
+def sentinel_lstm_fwd(buffers: Buffers, sizes: Sizes, tf32: bool) -> None:
+    outputs = {f"{name}_out": buffers[name] for name in buffers.keys() & {"h", "s"}}
+    _launch_scan(sentinel_lstm_fwd_kernel, {**buffers, **outputs}, sizes, tf32, backward=False)
+
+
+def sentinel_lstm_bwd(buffers: Buffers, sizes: Sizes, tf32: bool) -> None:
+    _launch_scan(sentinel_lstm_bwd_kernel, buffers, sizes, tf32, backward=True)

@@ -1,15 +1,24 @@
-"""What spatial_attention does around its sweep, on the buffers of word_problems.py.
+"""The kernels and launchers that spatial_attention runs around its sweep.
+
+The buffers are those of `AttentionWeightsParams`, `ContextParams` and `MemoryGradientsParams`
+(gridlstm/_ops/spatial_attention/params.py).
 
 Equation numbers are those of "Image Caption Generation with Hierarchical Contextual Visual Spatial
 Attention". A word has few captions, so their cells or their units are split over programs too.
 Tiles are BLOCK_N cells by BLOCK_A units. The inner tanh is never stored.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
-from gridlstm.triton_kernels.common import WORD_SLICES, load_float, tanh
+from gridlstm.triton_kernels.common import LOWEST_SCORE, WORD_SLICES, load_float, softmax_step, tanh
+from gridlstm.triton_kernels.launch import Buffers, Sizes, ceil_div, launch
+from gridlstm.triton_kernels.plan import ALL_REGISTERS
 
+# A program is one warp, so that even a vector is loaded 8 bytes to a thread.
+_TILES = {"BLOCK_N": 8, "BLOCK_A": 128, "num_warps": 1} | ALL_REGISTERS
 _BLOCK_ROW = tl.constexpr(128)  # of one caption's weights
 _per_word = triton.jit(
     do_not_specialize=["N", "R", "S", "edges"], do_not_specialize_on_alignment=WORD_SLICES
@@ -37,14 +46,15 @@ def spatial_attention_scores_fwd_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_A: tl.constexpr,
 ) -> None:
-    """Equation 17, for BLOCK_N cells of one caption."""
+    """Computes equation 17 for BLOCK_N cells of one caption."""
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     cells = tl.load(images + row).to(tl.int64) * N + n
     terms = tl.zeros((BLOCK_N, BLOCK_A), tl.float32)
     for offset in range(0, A, BLOCK_A):
         unit = offset + tl.arange(0, BLOCK_A)
-        own, w = load_float(query + row * A + unit, unit < A), load_float(weight + unit, unit < A)
-        terms += w[None, :] * tanh(_load_tile(keys, cells, n < N, unit, A) + own[None, :])
+        query_row = load_float(query + row * A + unit, unit < A)
+        w = load_float(weight + unit, unit < A)
+        terms += w[None, :] * tanh(_load_tile(keys, cells, n < N, unit, A) + query_row[None, :])
     total = tl.sum(terms, 1)
     if bias is not None:
         total = tanh(total + tl.load(bias))
@@ -53,28 +63,26 @@ def spatial_attention_scores_fwd_kernel(
 
 @_per_word
 def spatial_attention_softmax_fwd_kernel(scores: tl.tensor, alpha: tl.tensor, N: tl.tensor) -> None:
-    """Equation 18, for one caption. `total` sums the exponentials less the highest so far."""
+    """Computes equation 18 for one caption."""
     start = tl.program_id(0).to(tl.int64) * N
-    highest, total = tl.full((), -3e38, tl.float32), tl.full((), 0.0, tl.float32)
+    highest, total = tl.full((), LOWEST_SCORE, tl.float32), tl.full((), 0.0, tl.float32)
     for first in range(0, N, _BLOCK_ROW):
         n = first + tl.arange(0, _BLOCK_ROW)
-        own = tl.load(scores + start + n, mask=n < N, other=-float("inf"))
-        higher = tl.maximum(highest, tl.max(own))
-        total = total * tl.exp(highest - higher) + tl.sum(tl.exp(own - higher))
-        highest = higher
+        score = tl.load(scores + start + n, mask=n < N, other=-float("inf"))
+        highest, total = softmax_step(highest, total, score)
     for first in range(0, N, _BLOCK_ROW):
         n = first + tl.arange(0, _BLOCK_ROW)
-        own = tl.load(scores + start + n, mask=n < N, other=-float("inf"))
-        tl.store(alpha + start + n, tl.exp(own - highest) / total, mask=n < N)
+        score = tl.load(scores + start + n, mask=n < N, other=-float("inf"))
+        tl.store(alpha + start + n, tl.exp(score - highest) / total, mask=n < N)
 
 
 @triton.jit
 def _d_alpha(
-    d_alpha: tl.tensor, d_alpha_grid: tl.tensor | None, at: tl.tensor, present: tl.tensor
+    d_alpha: tl.tensor, d_alpha_grid: tl.tensor | None, offsets: tl.tensor, present: tl.tensor
 ) -> tl.tensor:
-    total = load_float(d_alpha + at, present)
+    total = load_float(d_alpha + offsets, present)
     if d_alpha_grid is not None:
-        total += load_float(d_alpha_grid + at, present)
+        total += load_float(d_alpha_grid + offsets, present)
     return total
 
 
@@ -96,7 +104,7 @@ def spatial_attention_bwd_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_A: tl.constexpr,
 ) -> None:
-    """Back through the softmax and both tanhs, to BLOCK_A units of one query."""
+    """Goes back through the softmax and both tanhs, to BLOCK_A units of one query."""
     row, unit = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_A + tl.arange(0, BLOCK_A)
     mean = tl.full((), 0.0, tl.float32)
     for first in range(0, N, _BLOCK_ROW):
@@ -106,22 +114,20 @@ def spatial_attention_bwd_kernel(
             * _d_alpha(d_alpha, d_alpha_grid, row * N + m, m < N)
         )
 
-    cells, own = (
-        tl.load(images + row).to(tl.int64) * N,
-        load_float(query + row * A + unit, unit < A),
-    )
+    cells = tl.load(images + row).to(tl.int64) * N
+    query_row = load_float(query + row * A + unit, unit < A)
     terms = tl.zeros((BLOCK_N, BLOCK_A), tl.float32)
     for first in range(0, N, BLOCK_N):
         n = first + tl.arange(0, BLOCK_N)
-        at = row * N + n
-        d_score = load_float(alpha + at, n < N) * (
-            _d_alpha(d_alpha, d_alpha_grid, at, n < N) - mean
+        offsets = row * N + n
+        d_score = load_float(alpha + offsets, n < N) * (
+            _d_alpha(d_alpha, d_alpha_grid, offsets, n < N) - mean
         )
         if bias is not None:
-            outer = load_float(scores + at, n < N)
+            outer = load_float(scores + offsets, n < N)
             d_score *= 1.0 - outer * outer
-        tl.store(d_scores + at, d_score, mask=(n < N) & (tl.program_id(1) == 0))
-        squashed = tanh(_load_tile(keys, cells + n, n < N, unit, A) + own[None, :])
+        tl.store(d_scores + offsets, d_score, mask=(n < N) & (tl.program_id(1) == 0))
+        squashed = tanh(_load_tile(keys, cells + n, n < N, unit, A) + query_row[None, :])
         terms += d_score[:, None] * (1.0 - squashed * squashed)
     total = tl.sum(terms, 0) * load_float(weight + unit, unit < A)
     tl.store(d_query + row * A + unit, total, mask=unit < A)
@@ -131,7 +137,7 @@ def spatial_attention_bwd_kernel(
 def _lines(
     row: tl.tensor, back: tl.tensor, unit: tl.tensor, R: tl.tensor, S: tl.tensor, E: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The units' offsets in `states`, `back` lines before their axis's last, and which exist."""
+    """Returns the units' offsets in `states`, `back` lines before the last, and which exist."""
     vertical = (unit >= E // 2)[None, :]
     line = tl.where(vertical, R + S, R) - 1 - back[:, None]
     exists = (back[:, None] < tl.where(vertical, S, R)) & (unit < E)[None, :]
@@ -154,8 +160,8 @@ def _read_out(
     terms = tl.zeros((BLOCK_N, BLOCK_A), tl.float32)
     for first in range(0, count, BLOCK_N):
         back = first + tl.arange(0, BLOCK_N)
-        at, exists = _lines(row, back, unit, R, S, E)
-        terms += load_float(states + at, exists & (back < count)[:, None])
+        offsets, exists = _lines(row, back, unit, R, S, E)
+        terms += load_float(states + offsets, exists & (back < count)[:, None])
     return tl.sum(terms, 0)
 
 
@@ -178,7 +184,7 @@ def spatial_attention_context_fwd_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_A: tl.constexpr,
 ) -> None:
-    """BLOCK_A units of one context. Each program finds the LayerNorm's statistics for itself."""
+    """Computes BLOCK_A units of one context. Each program finds the LayerNorm's statistics anew."""
     row, unit = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_A + tl.arange(0, BLOCK_A)
     total = tl.zeros((BLOCK_A,), tl.float32)
     if states is not None:
@@ -186,12 +192,12 @@ def spatial_attention_context_fwd_kernel(
         if norm_weight is not None:
             mean, variance = tl.full((), 0.0, tl.float32), tl.full((), 0.0, tl.float32)
             for offset in range(0, E, BLOCK_A):
-                other = offset + tl.arange(0, BLOCK_A)
-                mean += tl.sum(_read_out(states, row, other, R, S, edges, E, BLOCK_N, BLOCK_A)) / E
+                summed = offset + tl.arange(0, BLOCK_A)
+                mean += tl.sum(_read_out(states, row, summed, R, S, edges, E, BLOCK_N, BLOCK_A)) / E
             for offset in range(0, E, BLOCK_A):
-                other = offset + tl.arange(0, BLOCK_A)
-                centred = _read_out(states, row, other, R, S, edges, E, BLOCK_N, BLOCK_A) - mean
-                variance += tl.sum(tl.where(other < E, centred * centred, 0.0)) / E
+                summed = offset + tl.arange(0, BLOCK_A)
+                centred = _read_out(states, row, summed, R, S, edges, E, BLOCK_N, BLOCK_A) - mean
+                variance += tl.sum(tl.where(summed < E, centred * centred, 0.0)) / E
             factor = 1.0 / tl.sqrt(variance + eps)
             tl.store(scale + row, factor, mask=tl.program_id(1) == 0)
             total = (total - mean) * factor
@@ -201,10 +207,8 @@ def spatial_attention_context_fwd_kernel(
             total += load_float(norm_bias + unit, unit < E)
     if values is not None:
         N = R * S
-        cells, terms = (
-            tl.load(images + row).to(tl.int64) * N,
-            tl.zeros((BLOCK_N, BLOCK_A), tl.float32),
-        )
+        cells = tl.load(images + row).to(tl.int64) * N
+        terms = tl.zeros((BLOCK_N, BLOCK_A), tl.float32)
         for first in range(0, N, BLOCK_N):
             n = first + tl.arange(0, BLOCK_N)
             weights = load_float(alpha + row * N + n, n < N)[:, None]
@@ -245,23 +249,21 @@ def spatial_attention_context_bwd_kernel(
                 mean, slope = tl.full((), 0.0, tl.float32), tl.full((), 0.0, tl.float32)
                 for offset in range(0, E, BLOCK_A):
                     u = offset + tl.arange(0, BLOCK_A)
-                    given = load_float(d_context + u, u < E) * load_float(norm_weight + u, u < E)
-                    mean += tl.sum(given) / E
-                    slope += tl.sum(given * load_float(readout + row * E + u, u < E)) / E
+                    d_normed = load_float(d_context + u, u < E) * load_float(norm_weight + u, u < E)
+                    mean += tl.sum(d_normed) / E
+                    slope += tl.sum(d_normed * load_float(readout + row * E + u, u < E)) / E
                 d_state = d_state * load_float(norm_weight + unit, unit < E) - mean
                 d_state -= slope * load_float(readout + row * E + unit, unit < E)
                 d_state *= tl.load(scale + row)
             for first in range(0, tl.maximum(R, S), BLOCK_N):
                 back = first + tl.arange(0, BLOCK_N)
-                at, exists = _lines(row, back, unit, R, S, E)
+                offsets, exists = _lines(row, back, unit, R, S, E)
                 read = ((edges != 0) | (back == 0))[:, None]
-                tl.store(states + at, tl.where(read, d_state[None, :], 0.0), mask=exists)
+                tl.store(states + offsets, tl.where(read, d_state[None, :], 0.0), mask=exists)
     elif values is not None:
         N, n = R * S, (part - PARTS) * BLOCK_N + tl.arange(0, BLOCK_N)
-        cells, terms = (
-            tl.load(images + row).to(tl.int64) * N + n,
-            tl.zeros((BLOCK_N, BLOCK_A), tl.float32),
-        )
+        cells = tl.load(images + row).to(tl.int64) * N + n
+        terms = tl.zeros((BLOCK_N, BLOCK_A), tl.float32)
         for offset in range(0, E, BLOCK_A):
             v = offset + tl.arange(0, BLOCK_A)
             terms += (
@@ -303,10 +305,10 @@ def spatial_attention_memory_bwd_kernel(
     if part < PARTS:
         key, dw = load_float(keys + cell * A + unit, unit < A), terms
         for first in range(begin, end, BLOCK_N):
-            at = first + tl.arange(0, BLOCK_N)
-            rows = tl.load(order + at, mask=at < end, other=0).to(tl.int64)
-            d_score = load_float(d_scores + rows * N + cell % N, at < end)[:, None]
-            squashed = tanh(key[None, :] + _load_tile(query, rows, at < end, unit, A))
+            index = first + tl.arange(0, BLOCK_N)
+            rows = tl.load(order + index, mask=index < end, other=0).to(tl.int64)
+            d_score = load_float(d_scores + rows * N + cell % N, index < end)[:, None]
+            squashed = tanh(key[None, :] + _load_tile(query, rows, index < end, unit, A))
             terms += d_score * (1.0 - squashed * squashed)
             dw += d_score * squashed
         d_key = tl.sum(terms, 0) * load_float(weight + unit, unit < A)
@@ -314,8 +316,52 @@ def spatial_attention_memory_bwd_kernel(
         tl.store(d_weight + cell * A + unit, tl.sum(dw, 0), mask=unit < A)
     elif d_values is not None:
         for first in range(begin, end, BLOCK_N):
-            at = first + tl.arange(0, BLOCK_N)
-            rows = tl.load(order + at, mask=at < end, other=0).to(tl.int64)
-            weights = load_float(alpha + rows * N + cell % N, at < end)[:, None]
-            terms += weights * _load_tile(d_context, rows, at < end, unit, E)
+            index = first + tl.arange(0, BLOCK_N)
+            rows = tl.load(order + index, mask=index < end, other=0).to(tl.int64)
+            weights = load_float(alpha + rows * N + cell % N, index < end)[:, None]
+            terms += weights * _load_tile(d_context, rows, index < end, unit, E)
         tl.store(d_values + cell * E + unit, tl.sum(terms, 0), mask=unit < E)
+
+
+def _cell_tiles(cells: int) -> int:
+    return ceil_div(cells, _TILES["BLOCK_N"])
+
+
+def _unit_tiles(units: int) -> int:
+    return ceil_div(units, _TILES["BLOCK_A"])
+
+
+def spatial_attention_fwd(buffers: Buffers, sizes: Sizes, tf32: bool) -> None:
+    M, N, A = sizes["rows"], sizes["cells"], sizes["key_size"]
+    launch(spatial_attention_scores_fwd_kernel, (M, _cell_tiles(N)), buffers, N=N, A=A, **_TILES)
+    launch(spatial_attention_softmax_fwd_kernel, (M,), buffers, N=N, num_warps=1)
+
+
+def spatial_attention_bwd(buffers: Buffers, sizes: Sizes, tf32: bool) -> None:
+    M, N, A = sizes["rows"], sizes["cells"], sizes["key_size"]
+    launch(spatial_attention_bwd_kernel, (M, _unit_tiles(A)), buffers, N=N, A=A, **_TILES)
+
+
+def _context_arguments(sizes: Sizes) -> dict[str, Any]:
+    R, S, E = sizes["grid_rows"], sizes["grid_cols"], 4 * sizes["hidden"]
+    return {"R": R, "S": S, "E": E, "edges": int(sizes["edges"])} | _TILES
+
+
+def spatial_attention_context_fwd(buffers: Buffers, sizes: Sizes, tf32: bool) -> None:
+    arguments = _context_arguments(sizes)
+    grid = (sizes["rows"], _unit_tiles(arguments["E"]))
+    launch(spatial_attention_context_fwd_kernel, grid, buffers, eps=sizes["eps"], **arguments)
+
+
+def spatial_attention_context_bwd(buffers: Buffers, sizes: Sizes, tf32: bool) -> None:
+    arguments = _context_arguments(sizes)
+    for_alpha = _cell_tiles(arguments["R"] * arguments["S"]) if "values" in buffers else 0
+    grid = (sizes["rows"], _unit_tiles(arguments["E"]) + for_alpha)
+    launch(spatial_attention_context_bwd_kernel, grid, buffers, **arguments)
+
+
+def spatial_attention_memory_bwd(buffers: Buffers, sizes: Sizes, tf32: bool) -> None:
+    N, A, E = sizes["cells"], sizes["key_size"], sizes["value_size"]
+    for_values = _unit_tiles(E) if "d_values" in buffers else 0
+    grid = (sizes["images"] * N, _unit_tiles(A) + for_values)
+    launch(spatial_attention_memory_bwd_kernel, grid, buffers, N=N, A=A, E=E, **_TILES)

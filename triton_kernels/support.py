@@ -1,4 +1,4 @@
-"""What a device is, and whether Triton can run on it."""
+"""Finds a device's architecture, and whether Triton can run on it."""
 
 import functools
 
@@ -25,7 +25,7 @@ def architecture(device: torch.device) -> Architecture:
 
 @triton.jit
 def _probe_kernel(count: tl.tensor) -> None:
-    """It takes no buffer, since the first call may come while tensors are fake or wrapped."""
+    """Does nothing, and takes no buffer: its call may come while tensors are fake or wrapped."""
     for _ in range(count):
         tl.debug_barrier()
 

@@ -11,7 +11,7 @@ from gridlstm._backends.params import KernelParams
 class TritonKernels(Kernels):
     def why_unusable(self, device: torch.device) -> str | None:
         try:
-            from gridlstm.triton_kernels import launch, support  # noqa: F401
+            from gridlstm.triton_kernels import cells, support  # noqa: F401
         except Exception as error:  # a broken Triton can raise anything while it loads
             return f"Triton does not load ({error}). Install the Triton that your torch requires"
         return support.why_unusable(device)
@@ -19,7 +19,7 @@ class TritonKernels(Kernels):
     def run(self, params: KernelParams, backward: bool = False) -> None:
         if not backward:
             params = params.with_gpu_buffers()
-        module = importlib.import_module("gridlstm.triton_kernels.launch")
+        module = importlib.import_module(f"gridlstm.triton_kernels.{params.op_name}")
         launcher = getattr(module, f"{params.kind}_{'bwd' if backward else 'fwd'}")
         buffers = params.buffers()
         with torch.cuda.device_of(next(iter(buffers.values()))):

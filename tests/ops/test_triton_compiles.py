@@ -47,7 +47,7 @@ def assert_within_limits(report, mode, hidden):
         if hidden >= 128:
             assert kernel["stack_bytes"] == kernel["narrow_loads"] == 0, kernel
         assert not kernel["wgmma"], kernel
-        assert kernel["tensor_cores"] == (mode != "float32" and bool(kernel["gates"])), kernel
+        assert kernel["tensor_cores"] == (mode != "float32" and bool(kernel["block_k"])), kernel
         assert not kernel["atomics"], kernel
 
 
@@ -67,11 +67,15 @@ def test_they_compile_without_their_optional_buffers():
 
 @pytest.mark.parametrize(("arch", "mode"), [(80, "float16"), (90, "bfloat16")])
 def test_a_backward_product_is_16_steps_deep_at_most(arch, mode):
-    depths = {("grid_lstm", 4): 2048, ("grid_lstm", 2): 1024, ("sentinel_lstm", 5): 2560}
+    depths = {
+        ("grid_lstm", "lstm"): 2048,
+        ("grid_lstm", "attention"): 1024,
+        ("sentinel_lstm", "sentinel"): 2560,
+    }
     report = compiled(arch, mode, 256, 512, "products")
     assert_within_limits(report, mode, 512)
-    found = {(k["kernel"].removesuffix("_bwd_kernel"), k["gates"]): k["block_k"] for k in report}
-    assert all(depth / found[key] <= 16 for key, depth in depths.items()), found
+    block_k = {(k["kernel"].removesuffix("_bwd_kernel"), k["cell"]): k["block_k"] for k in report}
+    assert all(depth / block_k[key] <= 16 for key, depth in depths.items()), block_k
 
 
 @pytest.mark.parametrize(

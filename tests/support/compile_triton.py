@@ -8,6 +8,7 @@ The real ops run on CPU tensors, and each launch is compiled with the specializa
 own argument binder gives it. This needs a process of its own, without TRITON_INTERPRET.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -25,7 +26,7 @@ from gridlstm import functional
 from gridlstm._backends import select
 from gridlstm._model_ops import packed_lstm
 from gridlstm._ops.core import dispatch
-from gridlstm.triton_kernels import launch, support
+from gridlstm.triton_kernels import support
 from support.compare import dtype_of
 from support.problems import (
     EVERY_EXTRA,
@@ -40,27 +41,29 @@ from support.word_ops import BIGRID, PAPER, SOFT, loop_problem, word_loop
 
 
 class Recorder:
-    """Stands in for a kernel, and keeps each distinct specialization that it is launched with."""
+    """Takes the kernels' launches, and keeps each distinct specialization of each kernel."""
 
-    def __init__(self, kernel, backend):
-        self.kernel, self.backend, self.variants = kernel, backend, {}
-        self.arg_names = kernel.arg_names
-        self.bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    def __init__(self, backend):
+        self.backend, self.variants = backend, {}
 
-    def __getitem__(self, grid):
-        def record(*args, **kwargs):
-            bound, specialization, options = self.bind(*args, **kwargs)
-            options, signature, constants, attributes = self.kernel._pack_args(
-                self.backend, kwargs, bound, specialization, options
-            )
-            source = ASTSource(self.kernel, signature, constants, attributes)
-            self.variants[str(specialization)] = (source, options, kwargs)
+    def record(self, kernel, **arguments):
+        bind = create_function_from_signature(kernel.signature, kernel.params, self.backend)
+        bound, specialization, options = bind(**arguments)
+        options, signature, constants, attributes = kernel._pack_args(
+            self.backend, arguments, bound, specialization, options
+        )
+        source = ASTSource(kernel, signature, constants, attributes)
+        self.variants[kernel.__name__, str(specialization)] = (source, options, arguments)
 
-        return record
+    def in_place_of_launches(self):
+        def launcher(kernel, grid):
+            return functools.partial(self.record, kernel)
+
+        return mock.patch.object(triton.KernelInterface, "__getitem__", launcher)
 
 
 def run_every_op(mode, grid_hidden, H):
-    """With every argument, at sizes that Triton would tell apart if it were left to."""
+    """Runs every op with every argument, at sizes that Triton would tell apart by default."""
     for B, R, S in ((1, 1, 1), (3, 2, 5), (2, 16, 1)):
         problems = {
             "grid_lstm": grid_problem(B, R, S, 8, grid_hidden, 4, extras=EVERY_EXTRA),
@@ -69,20 +72,20 @@ def run_every_op(mode, grid_hidden, H):
             "adaptive_attention": adaptive_problem(B, R, S, H, H),
         }
         for name, problem in problems.items():
-            given = move(problem, dtype=dtype_of(mode), requires_grad=True)
-            joined(getattr(functional, name)(**given, backend="triton")).sum().backward()
+            inputs = move(problem, dtype=dtype_of(mode), requires_grad=True)
+            joined(getattr(functional, name)(**inputs, backend="triton")).sum().backward()
         # A word's rows are slices of one workspace, so at other sizes their alignment varies.
         sizes = (size + -size % 8 for size in (H, grid_hidden))
         run_word_loop(mode, loop_problem(B, [B + 1, B, B], R, S, *sizes, PAPER | BIGRID))
 
 
 def run_word_loop(mode, problem):
-    given = move(problem, dtype=dtype_of(mode), requires_grad=True)
-    joined(word_loop(**given, backend="triton")).sum().backward()
+    inputs = move(problem, dtype=dtype_of(mode), requires_grad=True)
+    joined(word_loop(**inputs, backend="triton")).sum().backward()
 
 
 def run_bare(mode, grid_hidden, H):
-    """The kernels' other branches: no optional argument but an index, one gradient or none."""
+    """Runs the kernels' other branches: no optional argument but an index, one gradient or none."""
     problems = {
         "grid_lstm": grid_problem(2, 2, 2, 8, grid_hidden, 1, extras=()),
         "attention_grid_lstm": attention_problem(2, 1, 2, 2, grid_hidden, images=torch.arange(2)),
@@ -91,11 +94,11 @@ def run_bare(mode, grid_hidden, H):
         "adaptive_attention": adaptive_problem(2, 2, 2, H, H, sentinel=False, masked=False),
     }
     for name, problem in problems.items():
-        given = move(problem, dtype=dtype_of(mode), requires_grad=name != "grid_lstm")
+        inputs = move(problem, dtype=dtype_of(mode), requires_grad=name != "grid_lstm")
         with torch.no_grad():
-            getattr(functional, name)(**given, backend="triton")
+            getattr(functional, name)(**inputs, backend="triton")
         if name != "grid_lstm":
-            getattr(functional, name)(**given, backend="triton")[0].sum().backward()
+            getattr(functional, name)(**inputs, backend="triton")[0].sum().backward()
     recurrent = torch.nn.Linear(H, 4 * H, bias=False, dtype=dtype_of(mode))
     gates = torch.randn(3, 4 * H, dtype=dtype_of(mode))
     packed_lstm(gates, recurrent, [2, 1], backend="triton")[0].sum().backward()
@@ -104,15 +107,15 @@ def run_bare(mode, grid_hidden, H):
 
 
 def run_products(mode, grid_hidden, H):
-    """Only the kernels that multiply matrices, whose tiles depend on the GPU."""
+    """Runs only the kernels that multiply matrices, whose tiles depend on the GPU."""
     problems = {
         "grid_lstm": grid_problem(1, 2, 2, 8, grid_hidden, 4, extras=EVERY_EXTRA),
         "attention_grid_lstm": attention_problem(1, 1, 2, 2, grid_hidden),
         "sentinel_lstm": lstm_problem(1, 2, 8, H),
     }
     for name, problem in problems.items():
-        given = move(problem, dtype=dtype_of(mode), requires_grad=True)
-        joined(getattr(functional, name)(**given, backend="triton")).sum().backward()
+        inputs = move(problem, dtype=dtype_of(mode), requires_grad=True)
+        joined(getattr(functional, name)(**inputs, backend="triton")).sum().backward()
 
 
 def describe_for_amd(compiled):
@@ -144,13 +147,12 @@ def describe(compiled):
 
 
 def report(arch, mode, grid_hidden, hidden, run=run_every_op):
-    """What each distinct kernel uses, of those that `run` launches."""
+    """Returns the resources of each distinct kernel that `run` launches."""
     amd = isinstance(arch, str)
     target = GPUTarget("hip" if amd else "cuda", arch, 64 if str(arch).startswith("gfx9") else 32)
-    names = [name for name in vars(launch) if name.endswith("_kernel")]
-    recorders = {name: Recorder(getattr(launch, name), make_backend(target)) for name in names}
+    recorder = Recorder(make_backend(target))
     with (
-        mock.patch.multiple(launch, **recorders),
+        recorder.in_place_of_launches(),
         mock.patch.object(select, "why_unusable", return_value=None),
         mock.patch.object(dispatch, "allows_tf32", return_value=mode == "tf32"),
         mock.patch.object(support, "architecture", return_value=arch),
@@ -158,23 +160,21 @@ def report(arch, mode, grid_hidden, hidden, run=run_every_op):
     ):
         run(mode, grid_hidden, hidden)
     return [
-        {"kernel": name, "gates": tiles.get("G"), "block_k": tiles.get("BLOCK_K")}
+        {"kernel": name, "cell": arguments.get("CELL"), "block_k": arguments.get("BLOCK_K")}
         | describe(triton.compile(source, target=target, options=options.__dict__))
-        for name, recorder in recorders.items()
-        for source, options, tiles in recorder.variants.values()
+        for (name, _), (source, options, arguments) in recorder.variants.items()
     ]
 
 
 def print_table():
     columns = ((80, "float32", 128), (80, "float16", 256), (90, "tf32", 256), (90, "bfloat16", 128))
     reports = [report(*column, 512) for column in columns]
-    for name, gates in dict.fromkeys((k["kernel"], k["gates"]) for k in reports[0]):
-        row = [[k for k in own if (k["kernel"], k["gates"]) == (name, gates)] for own in reports]
-        cells = [max(kernel["registers"] for kernel in variants) for variants in row]
-        cells += (
-            max(k[key] for own in row for k in own) for key in ("shared_bytes", "stack_bytes")
-        )
-        print(f"| `{name}`" + f", {gates} gates" * bool(gates), *cells, sep=" | ", end=" |\n")
+    for name, cell in sorted({(k["kernel"], k["cell"]) for k in reports[0]}):
+        row = [[k for k in each if (k["kernel"], k["cell"]) == (name, cell)] for each in reports]
+        figures = [max(kernel["registers"] for kernel in variants) for variants in row]
+        for key in ("shared_bytes", "stack_bytes"):
+            figures.append(max(kernel[key] for variants in row for kernel in variants))
+        print(f"| `{name}`" + f", {cell} cell" * bool(cell), *figures, sep=" | ", end=" |\n")
 
 
 def print_report(arch, mode, grid_hidden, hidden, arguments="every"):

@@ -40,8 +40,6 @@ def values_unchecked():
 
 
 class _Listing(TorchDispatchMode):
-    arg_names = ()  # as a Triton kernel
-
     def __init__(self):
         super().__init__()
         self.launches = []
@@ -59,10 +57,6 @@ class _Listing(TorchDispatchMode):
             self.launches.append(op.name())
         return op(*arguments, **options or {})
 
-    def __getitem__(self, grid):
-        """As a Triton kernel."""
-        return self.launch
-
     def launch(self, *arguments, **options):
         self.launches.append("kernel")
 
@@ -76,9 +70,8 @@ def _left_out(backend, listing):
 
         return mock.patch.object(select.KERNELS["cuda"], "launch", launch)
     if backend == "triton":
-        launch = pytest.importorskip("gridlstm.triton_kernels.launch")
-        kernels = [name for name in vars(launch) if name.endswith("_kernel")]
-        return mock.patch.multiple(launch, **dict.fromkeys(kernels, listing))
+        kernels = pytest.importorskip("triton").KernelInterface
+        return mock.patch.object(kernels, "__getitem__", return_value=listing.launch)
     return contextlib.nullcontext()
 
 
