@@ -5,10 +5,13 @@
 // The tanh stays in registers, and backward computes it again.
 #pragma once
 
+#include "../common/adaptive_attention.h"
+#include "pass.h"
 #include "reductions.h"
-#include "threads.h"
 
 namespace gridlstm::GRIDLSTM_ISA {
+
+using Attention = AdaptiveAttentionParams<Stored>;
 
 // One of the B * Q queries, with the regions that it attends to.
 struct Query {
@@ -104,7 +107,7 @@ inline void tanh_gradients(const Attention& p, Index image, Index first_unit) {
   }
 }
 
-struct AttentionForward : PlainPass<Attention> {
+struct AdaptiveAttentionForward : PlainPass<Attention> {
   using PlainPass::PlainPass;
 
   void run() const {
@@ -112,7 +115,7 @@ struct AttentionForward : PlainPass<Attention> {
   }
 };
 
-struct AttentionBackward : PlainPass<Attention> {
+struct AdaptiveAttentionBackward : PlainPass<Attention> {
   using PlainPass::PlainPass;
 
   void run() const {
@@ -122,5 +125,10 @@ struct AttentionBackward : PlainPass<Attention> {
              [&](Index at) { tanh_gradients(p, at / slices, at % slices * kAttentionUnits); });
   }
 };
+
+inline void add_adaptive_attention(Kernels& kernels) {
+  add_pass<AdaptiveAttentionForward>(kernels, "adaptive_attention_fwd");
+  add_pass<AdaptiveAttentionBackward>(kernels, "adaptive_attention_bwd");
+}
 
 }  // namespace gridlstm::GRIDLSTM_ISA

@@ -8,6 +8,7 @@
 
 namespace gridlstm::GRIDLSTM_ISA {
 
+template <typename Cell>
 class GridBackward : public SweepPass {
  public:
   using SweepPass::SweepPass;
@@ -16,13 +17,13 @@ class GridBackward : public SweepPass {
   static Index packed_size(const Sweep& p) { return panels_size(depth(p), 2 * p.hidden); }
 
   static Index workspace_size(const Sweep& p, int threads) {
-    return SweepPass::workspace_size(p, threads) + GradientSums::workspace_size(p, threads);
+    return SweepPass::workspace_size(p, threads) + GradientSums<Cell>::workspace_size(p, threads);
   }
 
   static void pack(const Sweep& p, float* packed, int threads) {
     const Index H = p.hidden;
-    parallel(Strip::total(p), threads, [&](Index strip) {
-      const auto [row, count] = Strip::at(p, strip);
+    parallel(Strip<Cell>::total(p), threads, [&](Index strip) {
+      const auto [row, count] = Strip<Cell>::at(p, strip);
       const auto to = PanelsOf<float>{packed, depth(p)}.from(strip * kLanes, 0);
       for (Index col = 0; count < kLanes && col < 2 * H; col += kPanelWidth) {
         fill_zeros(to.at(0, col), panels_size(kLanes, kPanelWidth));
@@ -32,10 +33,10 @@ class GridBackward : public SweepPass {
   }
 
   void run() const {
-    GradientSums sums(p, given.workspace + SweepPass::workspace_size(p, given.threads),
-                      given.threads);
+    GradientSums<Cell> sums(p, given.workspace + SweepPass::workspace_size(p, given.threads),
+                            given.threads);
     for (auto k = Diagonal::last(p); k.index >= 0; k = k.neighbour(p, -1)) {
-      const Index pieces = ceil_div(k.cells.size(), GradientSums::capacity(p));
+      const Index pieces = ceil_div(k.cells.size(), GradientSums<Cell>::capacity(p));
       for (Index piece = pieces - 1; piece >= 0; --piece) {
         const Range within = share(k.cells.size(), piece, pieces);
         const Range cells{k.cells.begin + within.begin, k.cells.begin + within.end};
@@ -43,10 +44,7 @@ class GridBackward : public SweepPass {
         share_cells(p, {0, p.directions}, k, cells, given.threads,
                     [&](Index thread, Index direction, const Site* sites, Index count) {
                       const Rows<Stored> d_gates = sums.take(direction, sites, count);
-                      with_cell(p, [&](auto cell) {
-                        backward_block<decltype(cell)>(direction, sites, count, d_gates,
-                                                       block_of(thread));
-                      });
+                      backward_block(direction, sites, count, d_gates, block_of(thread));
                     });
       }
     }
@@ -54,17 +52,18 @@ class GridBackward : public SweepPass {
   }
 
  private:
-  static Index depth(const Sweep& p) { return Strip::total(p) * kLanes; }
+  static constexpr int G = Cell::kGates;
+
+  static Index depth(const Sweep& p) { return Strip<Cell>::total(p) * kLanes; }
 
   // Some of a block's cells, and as many groups as fill a block of the depth.
   struct Patch {
     Range cells, groups;
   };
 
-  template <typename Cell>
   void backward_block(Index direction, const Site* sites, Index count, Rows<Stored> d_gates,
                       Rows<float> d_h) const {
-    constexpr int G = Cell::kGates, kGroups = kBlockDepth / (G * kLanes);
+    constexpr int kGroups = kBlockDepth / (G * kLanes);
     const Index groups = Group::total(H);
     const Panels weights{given.packed, depth(p)};
     const auto patch_at = [&](Index cell, Index group) {
@@ -83,7 +82,7 @@ class GridBackward : public SweepPass {
     for (Patch patch = patch_at(0, 0); patch.groups.size() > 0;) {
       const auto [cells, own] = patch;
       for (Index at = cells.begin; at < cells.end; ++at) {
-        gates<Cell>(sites[at], own, d_gates[at], packed_rows[at - cells.begin], d_alpha[at]);
+        gates(sites[at], own, d_gates[at], packed_rows[at - cells.begin], d_alpha[at]);
       }
       patch = patch_at(cells.end, own.begin);
 
@@ -98,16 +97,15 @@ class GridBackward : public SweepPass {
       multiply_block(packed_rows.from(0, (first - own.begin) * G * kLanes),
                      weights.from((direction * groups + first) * G * kLanes, cols.begin),
                      cells.size(), (last - first) * G * kLanes, cols.size(), sums, sums,
-                     Prefetches{lines, list_lines<G>(sites, d_gates, patch, lines) - lines});
+                     Prefetches{lines, list_lines(sites, d_gates, patch, lines) - lines});
     }
     for (Index at = 0; at < count; ++at) {
       for (int axis = 0; axis < 2; ++axis) copy(sites[at].states[axis], d_h[at] + axis * H, H);
-      if constexpr (Cell::kAttends) p.d_alpha[sites[at].cell] = sum_lanes(d_alpha[at]);
+      if constexpr (Cell::kReadsAlpha) p.d_alpha[sites[at].cell] = sum_lanes(d_alpha[at]);
     }
   }
 
   // What a patch's gates will read and write. Its runs are too short for the hardware to follow.
-  template <int G>
   GRIDLSTM_INLINE const void** list_lines(const Site* sites, Rows<Stored> d_gates, Patch patch,
                                           const void** lines) const {
     const Index H = this->H;
@@ -119,7 +117,7 @@ class GridBackward : public SweepPass {
         *lines++ = p.c_in + (saved + g.axis) * H + g.unit;
         GRIDLSTM_UNROLL
         for (int i = 0; i < G; ++i) {
-          *lines++ = p.gates + saved * G * H + g.saved_gate(0, G, H) + i * kLineFloats * kPerWord;
+          *lines++ = p.gates + saved * G * H + g.saved_gates(G, H) + i * kLineFloats * kPerWord;
           *lines++ = d_gates[at] + (g.axis * G + i) * H + g.unit;
         }
         for (int i = 0; p.d_out && i < 2; ++i) *lines++ = p.d_out + (out * 2 + i) * H + g.unit;
@@ -130,33 +128,29 @@ class GridBackward : public SweepPass {
 
   // Writes a cell's gate gradients to `d_gates`, and to `packed` in the order of the packed
   // weights.
-  template <typename Cell>
   GRIDLSTM_INLINE void gates(const Site& site, Range groups, Stored* d_gates, Stored* packed,
                              Vec& d_alpha) const {
-    constexpr int G = Cell::kGates;
     // Copies, since the compiler must assume that any store changes the originals.
     const Index H = this->H;
     const Site own = site;
     const Stored* saved = p.gates + own.saved * 2 * G * H;
     const Stored* d_out = p.d_out ? p.d_out + own.out * 4 * H : nullptr;
     const float* c_in = p.c_in + own.saved * 2 * H;
-    Vec own_d_alpha = d_alpha;
+    CellGradients d;
+    d.alpha = d_alpha;
     const auto run_gates = [&](Group g) __attribute__((always_inline)) {
       const auto [axis, unit, n] = g;
       float* states = own.states[axis] + unit;
       Vec gates[G] = {};
-      State d{};
+      d.c = Vec{};
       if (own.live) {
-        d = {load(states, n), load(states + H, n)};
+        d.h = load(states, n), d.c = load(states + H, n);
         if (d_out) {
-          const Stored* given = d_out + axis * 2 * H + unit;
-          d = {d.h + load(given, n), d.c + load(given + H, n)};
+          const Stored* d_state = d_out + axis * 2 * H + unit;
+          d.h += load(d_state, n), d.c += load(d_state + H, n);
         }
-        GRIDLSTM_UNROLL
-        for (int i = 0; i < G; ++i) {
-          gates[i] = restore_gate(saved + g.saved_gate(i, G, H), i == G - 2, n);
-        }
-        Cell::backward(gates, load(c_in + axis * H + unit, n), own.alpha, d, own_d_alpha);
+        restore_gates<Cell>(gates, saved + g.saved_gates(G, H), n, n);
+        Cell::backward(gates, load(c_in + axis * H + unit, n), own.alpha, d);
       }
       GRIDLSTM_UNROLL
       for (int i = 0; i < G; ++i) {
@@ -169,7 +163,7 @@ class GridBackward : public SweepPass {
       const Group g = Group::at(group, H);
       g.count == kLanes ? run_gates({g.axis, g.unit, kLanes}) : run_gates(g);
     }
-    d_alpha = own_d_alpha;
+    d_alpha = d.alpha;
   }
 };
 

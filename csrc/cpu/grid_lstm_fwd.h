@@ -8,6 +8,7 @@
 
 namespace gridlstm::GRIDLSTM_ISA {
 
+template <typename Cell>
 class GridForward : public SweepPass {
  public:
   using SweepPass::SweepPass;
@@ -16,8 +17,8 @@ class GridForward : public SweepPass {
 
   static void pack(const Sweep& p, float* packed, int threads) {
     const Index H = p.hidden;
-    parallel(Strip::total(p), threads, [&](Index strip) {
-      const auto [row, count] = Strip::at(p, strip);
+    parallel(Strip<Cell>::total(p), threads, [&](Index strip) {
+      const auto [row, count] = Strip<Cell>::at(p, strip);
       float* panel = PanelsOf<float>{packed, 2 * H}.at(0, strip / kPanelVectors * kPanelWidth);
       pack_strip(panel + strip % kPanelVectors * kLanes, {p.weight_hh + row * 2 * H, 1, 2 * H},
                  2 * H, count);
@@ -29,21 +30,28 @@ class GridForward : public SweepPass {
     const Index together = sums_directions ? 1 : p.directions;
     for (Index first = 0; first < p.directions; first += together) {
       for (auto k = Diagonal::first(p); k.index < Diagonal::count(p); k = k.neighbour(p, 1)) {
-        share_cells(
-            p, {first, first + together}, k, k.cells, given.threads,
-            [&](Index thread, Index direction, const Site* sites, Index count) {
-              const Rows<float> block = block_of(thread);
-              const Rows<Stored> h{reinterpret_cast<Stored*>(block.data), block.stride * kPerWord};
-              with_cell(
-                  p, [&](auto cell) { forward_block<decltype(cell)>(direction, sites, count, h); });
-            });
+        share_cells(p, {first, first + together}, k, k.cells, given.threads,
+                    [&](Index thread, Index direction, const Site* sites, Index count) {
+                      const Rows<float> block = block_of(thread);
+                      const Rows<Stored> h{reinterpret_cast<Stored*>(block.data),
+                                           block.stride * kPerWord};
+                      forward_block(direction, sites, count, h);
+                    });
       }
     }
   }
 
  private:
+  static constexpr int G = Cell::kGates, kGroupsPerPanel = kPanelVectors / G;
+  static_assert(kPanelVectors % G == 0 && 2 % kGroupsPerPanel == 0,
+                "the gates of both axes must fill whole panels");
+
   // Of all directions' weights, which are packed side by side.
-  static Index columns(const Sweep& p) { return Strip::total(p) * kLanes; }
+  static Index columns(const Sweep& p) { return Strip<Cell>::total(p) * kLanes; }
+
+  struct State {
+    Vec h, c;
+  };
 
   // A cell's data on the horizontal axis. What the sweep does not write is null.
   struct Addresses {
@@ -52,10 +60,7 @@ class GridForward : public SweepPass {
     float* c_in;
   };
 
-  template <typename Cell>
   void forward_block(Index direction, const Site* sites, Index count, Rows<Stored> h) const {
-    constexpr int G = Cell::kGates, kGroupsPerPanel = kPanelVectors / G;
-    static_assert(G == 2 || G == 4, "the gates of both axes must fill whole panels");
     Addresses addresses[kBlockCells];
     for (Index at = 0; at < count; ++at) {
       const Site& site = sites[at];
@@ -85,7 +90,7 @@ class GridForward : public SweepPass {
         const Index rows = min(kTileRows, count - first);
         const void *lines[kTileRows * kGroupsPerPanel * (2 * G + 4)], **end = lines;
         for (int slot = 0; slot < kGroupsPerPanel; ++slot) {
-          end = list_lines<G>(addresses + first, rows, Group::at(group + slot, H), end);
+          end = list_lines(addresses + first, rows, Group::at(group + slot, H), end);
         }
         alignas(64) float sums[kTileRows * kPanelWidth];
         const Rows<float> tile{sums, kPanelWidth};
@@ -96,8 +101,8 @@ class GridForward : public SweepPass {
         for (int slot = 0; slot < kGroupsPerPanel; ++slot) {
           const Group g = Group::at(group + slot, H);
           const auto run_gates = [&](Index lanes) __attribute__((always_inline)) {
-            gates<Cell>(direction, sites + first, addresses + first, rows, {g.axis, g.unit, lanes},
-                        tile.from(0, slot * G * kLanes));
+            gates(direction, sites + first, addresses + first, rows, {g.axis, g.unit, lanes},
+                  tile.from(0, slot * G * kLanes));
           };
           g.count >= kLanes ? run_gates(kLanes) : run_gates(g.count);
         }
@@ -107,14 +112,13 @@ class GridForward : public SweepPass {
 
   // A tile's inputs and outputs are single cache lines far apart, which the hardware cannot
   // predict. Listed here, they are fetched while the product runs.
-  template <int G>
   GRIDLSTM_INLINE const void** list_lines(const Addresses* cells, Index rows, Group g,
                                           const void** lines) const {
     const Index H = this->H, column = g.axis * G * H + g.unit;
     for (Index row = 0; row < rows; ++row) {
       const Addresses cell = cells[row];
       for (Index at = 0; cell.gates && at < G * kLanes; at += kLineFloats * kPerWord) {
-        *lines++ = cell.gates + g.saved_gate(0, G, H) + at;
+        *lines++ = cell.gates + g.saved_gates(G, H) + at;
       }
       if (!g.starts_line()) continue;
       for (int i = 0; i < G; ++i) *lines++ = cell.projected + column + i * H;
@@ -127,10 +131,8 @@ class GridForward : public SweepPass {
   }
 
   // c for all rows, and then h. In one loop, each row's two activations would wait for each other.
-  template <typename Cell>
   GRIDLSTM_INLINE void gates(Index direction, const Site* sites, const Addresses* cells, Index rows,
                              Group g, Rows<float> sums) const {
-    constexpr int G = Cell::kGates;
     // Copies, since the compiler must assume that any store changes the members.
     const Index H = this->H, n = g.count, column = g.axis * G * H + g.unit;
     const bool adds = !p.stacked && direction > 0;
@@ -148,17 +150,14 @@ class GridForward : public SweepPass {
       }
       const float* states = sites[row].states[g.axis] + g.unit;
       const Vec c_in = load(states + H, n);
-      c[row] = Cell::forward(gates, c_in, sites[row].alpha), o[row] = gates[G - 1];
+      c[row] = Cell::forward(gates, c_in, sites[row].alpha), o[row] = gates[Cell::kOutputGate];
       if (!cell.gates) continue;
-      GRIDLSTM_UNROLL
-      for (int i = 0; i < G; ++i) {
-        save_gate(cell.gates + g.saved_gate(i, G, H), gates[i], i == G - 2, n);
-      }
+      save_gates<Cell>(cell.gates + g.saved_gates(G, H), n, gates, n);
       store(cell.c_in + g.axis * H + g.unit, c_in, n);
       store(cell.h_in + g.axis * H + g.unit, load(states, n), n);
     }
     for (Index row = 0; row < rows; ++row) {
-      State state = sites[row].live ? State{o[row] * tanh(c[row]), c[row]} : State{};
+      State state = sites[row].live ? State{gated_output(o[row], c[row]), c[row]} : State{};
       float* states = sites[row].states[g.axis] + g.unit;
       store(states, state.h, n);
       store(states + H, state.c, n);

@@ -10,6 +10,7 @@
 
 namespace gridlstm::GRIDLSTM_ISA {
 
+template <typename Cell>
 class GradientSums {
  public:
   // Cells of each direction. They repay a pass over the gradient of the weights.
@@ -24,7 +25,7 @@ class GradientSums {
   GradientSums(const Sweep& p, float* workspace, int threads)
       : p(p),
         H(p.hidden),
-        width(2 * gate_count(p) * H),
+        width(2 * Cell::kGates * H),
         threads(threads),
         scratch_(workspace),
         gates_(scratch_ + threads * kScratch),
@@ -68,7 +69,7 @@ class GradientSums {
 
   // In floats. The strides keep rows in different cache sets.
   static Index gates_stride(const Sweep& p) {
-    return round_up(words(2 * gate_count(p) * p.hidden), kLineFloats) + kLineFloats;
+    return round_up(words(2 * Cell::kGates * p.hidden), kLineFloats) + kLineFloats;
   }
   static Index h_stride(const Sweep& p) {
     return round_up(words(capacity(p)), kLineFloats) + kLineFloats;

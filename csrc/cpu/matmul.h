@@ -3,8 +3,27 @@
 #pragma once
 
 #include "packing.h"
+#include "pass.h"
 
 namespace gridlstm::GRIDLSTM_ISA {
+
+// c (m, n) = a (m, k) times b (k, n), plus the bias (n) if there is one. a and b have any strides;
+// the rows of c are contiguous.
+struct MatmulParams {
+  Index m, n, k;
+  Strided<const Stored> a, b;
+  const Stored* bias;
+  Stored* c;
+  Index c_stride;
+};
+
+inline void read_params(const Keywords& keywords, MatmulParams& p) {
+  GRIDLSTM_READ(m), GRIDLSTM_READ(n), GRIDLSTM_READ(k);
+  GRIDLSTM_READ(bias), GRIDLSTM_READ(c), GRIDLSTM_READ(c_stride);
+  keywords.read("a", p.a.data), keywords.read("b", p.b.data);
+  keywords.read("a_row_stride", p.a.row_stride), keywords.read("a_col_stride", p.a.col_stride);
+  keywords.read("b_row_stride", p.b.row_stride), keywords.read("b_col_stride", p.b.col_stride);
+}
 
 // A block of b stays in L2 while the tiles of a pass through L1.
 constexpr Index kBlockWords = 256;
@@ -79,17 +98,19 @@ void multiply_block(Left a, Panels b, Index height, Index depth, Index cols,
 // many threads there are.
 class Product {
  public:
-  static Index packed_size(const Matmul& p) { return panels_size(p.k, p.n); }
+  using Params = MatmulParams;
 
-  static Index workspace_size(const Matmul& p, int threads) {
+  static Index packed_size(const MatmulParams& p) { return panels_size(p.k, p.n); }
+
+  static Index workspace_size(const MatmulParams& p, int threads) {
     return threads * kScratch + (kPerWord > 1 && p.k > kBlockDepth ? p.m * sums_stride(p) : 0);
   }
 
-  static void pack(const Matmul& p, float* packed, int threads) {
+  static void pack(const MatmulParams& p, float* packed, int threads) {
     pack_matrix(packed, p.b, p.k, p.n, threads);
   }
 
-  Product(const Matmul& matmul, const Resources& resources) : p(matmul), given(resources) {}
+  Product(const MatmulParams& matmul, const Resources& resources) : p(matmul), given(resources) {}
 
   void run() const {
     const Index threads = given.threads;
@@ -132,7 +153,7 @@ class Product {
   // columns lie so far apart that they crowd into a few cache sets.
   static constexpr Index kFewColumns = 2 * kPanelWidth, kNearColumns = 512;
 
-  static Index sums_stride(const Matmul& p) { return round_up(p.n, kLineFloats); }
+  static Index sums_stride(const MatmulParams& p) { return round_up(p.n, kLineFloats); }
 
   // Where the sums wait between blocks of the depth. In c they would be rounded each time.
   Rows<float> unfinished() const {
@@ -189,8 +210,10 @@ class Product {
     }
   }
 
-  const Matmul p;
+  const MatmulParams p;
   const Resources given;
 };
+
+inline void add_matmul(Kernels& kernels) { add_pass<Product>(kernels, "matmul"); }
 
 }  // namespace gridlstm::GRIDLSTM_ISA

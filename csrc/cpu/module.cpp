@@ -1,9 +1,7 @@
 // gridlstm._cpu: the Python bindings. They take addresses and sizes, and trust them;
 // gridlstm/_backends/cpu.py is the only caller.
-#include <functional>
-
 #include "../common/keywords.h"
-#include "problem.h"
+#include "interface.h"
 #include "processor.h"
 
 #if defined(__linux__)
@@ -13,67 +11,60 @@
 namespace gridlstm {
 
 namespace portable {
-extern const Kernels kernels;
+void add_ops(Kernels& kernels);
 }
 namespace neon {
-extern const Kernels kernels;
+void add_ops(Kernels& kernels);
 }
 namespace avx2 {
-extern const Kernels kernels;
+void add_ops(Kernels& kernels);
 }
 namespace avx512 {
-extern const Kernels kernels;
+void add_ops(Kernels& kernels);
 }
 namespace avx512_bf16 {
-extern const Kernels kernels;
+void add_ops(Kernels& kernels);
 }
 
-void read_problem(const py::kwargs& given, MatmulOf<void>& p) {
-  GRIDLSTM_READ(m), GRIDLSTM_READ(n), GRIDLSTM_READ(k);
-  GRIDLSTM_READ(bias), GRIDLSTM_READ(c), GRIDLSTM_READ(c_stride);
-  read(given, "a", p.a.data), read(given, "b", p.b.data);
-  read(given, "a_row_stride", p.a.row_stride), read(given, "a_col_stride", p.a.col_stride);
-  read(given, "b_row_stride", p.b.row_stride), read(given, "b_col_stride", p.b.col_stride);
-}
+struct Kernels {
+  std::vector<Pass> passes;
+};
 
-void read_problem(const py::kwargs& given, IndexSumOf<void>& p) {
-  GRIDLSTM_READ(rows), GRIDLSTM_READ(count), GRIDLSTM_READ(width), GRIDLSTM_READ(out_stride);
-  read(given, "source", p.from), GRIDLSTM_READ(index), GRIDLSTM_READ(out);
-}
-
-void read_problem(const py::kwargs& given, TransposeOf<void>& p) {
-  GRIDLSTM_READ(count), GRIDLSTM_READ(rows), GRIDLSTM_READ(cols);
-  GRIDLSTM_READ(source), GRIDLSTM_READ(out);
-}
+void add_entry_points(Kernels& kernels, const Pass& pass) { kernels.passes.push_back(pass); }
 
 namespace {
 
+using AddOps = void (*)(Kernels&);
+
+Kernels build(AddOps add_ops) {
+  Kernels kernels;
+  add_ops(kernels);
+  return kernels;
+}
+
 // The instruction sets that this CPU can run, fastest first, each with its builds by dtype.
 py::dict instruction_sets() {
-  py::dict found;
-  const auto build = [](const Kernels& kernels) {
-    return py::cast(&kernels, py::return_value_policy::reference);
-  };
-  const auto add = [&](const char* name, const Kernels& kernels) {
-    found[name] = py::dict(py::arg("float32") = build(kernels));
+  py::dict usable;
+  const auto add = [&](const char* name, AddOps add_ops) {
+    usable[name] = py::dict(py::arg("float32") = build(add_ops));
   };
 #if defined(__x86_64__)
   const Processor processor = this_processor();
 #if defined(GRIDLSTM_WITH_BFLOAT16)
   if (processor.avx512_bf16) {
     // Intel's recent ones are reported to multiply bfloat16 vectors slower than float32 ones.
-    if (!processor.amd) add("avx512", avx512::kernels);
-    add("avx512_bf16", avx512::kernels);
-    found["avx512_bf16"]["bfloat16"] = build(avx512_bf16::kernels);
+    if (!processor.amd) add("avx512", avx512::add_ops);
+    add("avx512_bf16", avx512::add_ops);
+    usable["avx512_bf16"]["bfloat16"] = build(avx512_bf16::add_ops);
   }
 #endif
-  if (processor.avx512) add("avx512", avx512::kernels);
-  if (processor.avx2) add("avx2", avx2::kernels);
+  if (processor.avx512) add("avx512", avx512::add_ops);
+  if (processor.avx2) add("avx2", avx2::add_ops);
 #elif defined(__aarch64__)
-  add("neon", neon::kernels);
+  add("neon", neon::add_ops);
 #endif
-  add("portable", portable::kernels);
-  return found;
+  add("portable", portable::add_ops);
+  return usable;
 }
 
 using Address = std::uintptr_t;
@@ -81,22 +72,23 @@ using Unlocked = py::call_guard<py::gil_scoped_release>;
 
 float* floats(Address address) { return reinterpret_cast<float*>(address); }
 
-// A pass with its problem.
+// A pass with its params.
 struct Launch {
-  Index packed_size, workspace_size;
-  std::function<void(float* packed)> pack;
-  std::function<void(float* packed, float* workspace)> run;
-};
+  Launch(const Pass& pass, int threads, const Keywords& keywords) : pass(pass), threads(threads) {
+    pass.read(keywords, params);
+  }
 
-template <auto Member, typename Problem>
-Launch prepare(const Kernels& kernels, int threads, const py::kwargs& given) {
-  const auto pass = kernels.*Member;
-  Problem p{};
-  read_problem(given, p);
-  return {pass.packed_size(p), pass.workspace_size(p, threads),
-          [=](float* packed) { pass.pack(p, packed, threads); },
-          [=](float* packed, float* workspace) { pass.run(p, {packed, workspace, threads}); }};
-}
+  Index packed_size() const { return pass.packed_size(params); }
+  Index workspace_size() const { return pass.workspace_size(params, threads); }
+  void pack(Address packed) const { pass.pack(params, floats(packed), threads); }
+  void run(Address packed, Address workspace) const {
+    pass.run(params, {floats(packed), floats(workspace), threads});
+  }
+
+  Pass pass;
+  int threads;
+  AnyParams params;
+};
 
 // Only a hint: where the system has no huge pages, nothing changes.
 void prefer_huge_pages([[maybe_unused]] std::uintptr_t address,
@@ -115,20 +107,19 @@ void prefer_huge_pages([[maybe_unused]] std::uintptr_t address,
 PYBIND11_MODULE(_cpu, module) {
   using namespace gridlstm;
   py::class_<Launch>(module, "Launch", py::module_local())
-      .def_readonly("packed_size", &Launch::packed_size)
-      .def_readonly("workspace_size", &Launch::workspace_size)
-      .def(
-          "pack", [](const Launch& own, Address packed) { own.pack(floats(packed)); }, Unlocked())
-      .def(
-          "run",
-          [](const Launch& own, Address packed, Address workspace) {
-            own.run(floats(packed), floats(workspace));
-          },
-          Unlocked());
-  py::class_<Kernels> kernels(module, "Kernels", py::module_local());
-#define GRIDLSTM_BIND(name, Own, ProblemOf) \
-  kernels.def(#name, &prepare<&Kernels::name, ProblemOf<void>>);
-  GRIDLSTM_PASSES(GRIDLSTM_BIND)
+      .def_property_readonly("packed_size", &Launch::packed_size)
+      .def_property_readonly("workspace_size", &Launch::workspace_size)
+      .def("pack", &Launch::pack, Unlocked())
+      .def("run", &Launch::run, Unlocked());
+  // Every build has the same passes, and each name becomes a method.
+  py::class_<Kernels> methods(module, "Kernels", py::module_local());
+  for (const std::string& name : names_of(build(portable::add_ops).passes)) {
+    methods.def(name.c_str(),
+                [name](const Kernels& kernels, int threads, const py::kwargs& arguments) {
+                  const PythonKeywords keywords(arguments);
+                  return Launch(find_kernel(kernels.passes, name, keywords), threads, keywords);
+                });
+  }
   module.def("instruction_sets", &instruction_sets);
   module.def("prefer_huge_pages", &prefer_huge_pages);
   module.def("set_parallel_for",

@@ -6,6 +6,17 @@
 
 namespace gridlstm::GRIDLSTM_ISA {
 
+template <typename T>
+struct Strided {
+  T* data;
+  Index row_stride, col_stride;
+
+  Strided from(Index row, Index col) const {
+    return {data + row * row_stride + col * col_stride, row_stride, col_stride};
+  }
+  Strided transposed() const { return {data, col_stride, row_stride}; }
+};
+
 // A matrix as consecutive panels, of which the last is padded with zeros.
 template <typename Word>
 struct PanelsOf {

@@ -1,6 +1,6 @@
-// How forward saves the gates' activations for backward. Rounded to bfloat16, a gate near 1 would
-// lose its distance from 1, which sets its slope, and a forget gate's span. docs/kernels.md gives
-// the encoding that keeps it. Floats are saved as they are.
+// Saves a cell's activations for backward, each as its kind of gate needs. Rounded to bfloat16, a
+// gate near 1 would lose its distance from 1, which sets its slope, and a forget gate's span.
+// docs/kernels.md gives the encoding that keeps it. Floats are saved as they are.
 #pragma once
 
 #include "stored.h"
@@ -12,24 +12,33 @@ constexpr float kAboveOne = 1.0f + 0x1p-15f;  // so that a tanh of 1 is saved as
 
 GRIDLSTM_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & ~kSignBit); }
 
-// Stores the activations of g, if `is_tanh`, and else those of a sigmoid gate.
-GRIDLSTM_INLINE void save_gate(Stored* to, Vec gate, bool is_tanh, Index count) {
-  if constexpr (kPerWord > 1) {
-    if (is_tanh) {
-      gate /= kAboveOne - magnitude(gate);
-    } else {
-      gate = gate > 0.5f ? (Vec)((Bits)(1.0f - gate) | kSignBit) : gate;
-    }
-  }
-  store(to, gate, count);
+GRIDLSTM_INLINE Vec encode_gate(Vec gate, bool is_tanh) {
+  if constexpr (kPerWord == 1) return gate;
+  if (is_tanh) return gate / (kAboveOne - magnitude(gate));
+  return gate > 0.5f ? (Vec)((Bits)(1.0f - gate) | kSignBit) : gate;
 }
 
-// The inverse.
-GRIDLSTM_INLINE Vec restore_gate(const Stored* from, bool is_tanh, Index count) {
-  const Vec saved = load(from, count);
+GRIDLSTM_INLINE Vec decode_gate(Vec saved, bool is_tanh) {
   if constexpr (kPerWord == 1) return saved;
   if (is_tanh) return saved * kAboveOne / (1.0f + magnitude(saved));
   return (Bits)saved >= kSignBit ? 1.0f + saved : saved;
+}
+
+// Stores `count` lanes of each of a cell's activations, `stride` apart.
+template <typename Cell>
+GRIDLSTM_INLINE void save_gates(Stored* to, Index stride, const Vec* gates, Index count) {
+  GRIDLSTM_UNROLL
+  for (int gate = 0; gate < Cell::kGates; ++gate) {
+    store(to + gate * stride, encode_gate(gates[gate], Cell::is_tanh(gate)), count);
+  }
+}
+
+template <typename Cell>
+GRIDLSTM_INLINE void restore_gates(Vec* gates, const Stored* from, Index stride, Index count) {
+  GRIDLSTM_UNROLL
+  for (int gate = 0; gate < Cell::kGates; ++gate) {
+    gates[gate] = decode_gate(load(from + gate * stride, count), Cell::is_tanh(gate));
+  }
 }
 
 }  // namespace gridlstm::GRIDLSTM_ISA

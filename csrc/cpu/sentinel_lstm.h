@@ -1,5 +1,4 @@
-// The LSTM over sequences, with four gates or with the sentinel's fifth. Equation numbers are those
-// of "Knowing When to Look: Adaptive Attention via A Visual Sentinel for Image Captioning".
+// Runs an LSTM over sequences, with or without the sentinel.
 //
 // The rows are packed, so a step is a plain product of consecutive rows. At the paper's size the
 // weights are far larger than a step's rows, so the threads divide the hidden units, and each reads
@@ -8,10 +7,13 @@
 
 #include <initializer_list>
 
+#include "../common/sentinel_lstm.h"
 #include "cells.h"
 #include "matmul.h"
 
 namespace gridlstm::GRIDLSTM_ISA {
+
+using Scan = ScanParams<Stored>;
 
 // The rows of one step.
 struct Step {
@@ -52,8 +54,10 @@ void share_step(Index rows, Index hidden, int threads, const Work& work) {
 // What both passes have.
 class ScanPass {
  public:
+  using Params = Scan;
+
   ScanPass(const Scan& scan, const Resources& resources)
-      : p(scan), given(resources), G(scan.gate_count), H(scan.hidden) {}
+      : p(scan), given(resources), H(scan.hidden) {}
 
  protected:
   Index sample_of(Index i) const { return p.starts ? i : p.order[i]; }
@@ -66,22 +70,25 @@ class ScanPass {
 
   const Scan p;
   const Resources given;
-  const Index G, H;
+  const Index H;
 };
 
+template <typename Cell>
 class ScanForward : public ScanPass {
+  static constexpr int G = Cell::kGates;
+
  public:
   using ScanPass::ScanPass;
 
   // For each panel's width of units, one panel a gate.
-  static Index packed_size(const Scan& p) { return p.gate_count * panels_size(p.hidden, p.hidden); }
+  static Index packed_size(const Scan& p) { return G * panels_size(p.hidden, p.hidden); }
 
   static Index workspace_size(const Scan&, int threads) {
     return threads * kBlockRows * kSumsStride;
   }
 
   static void pack(const Scan& p, float* packed, int threads) {
-    const Index G = p.gate_count, H = p.hidden;
+    const Index H = p.hidden;
     parallel(ceil_div(H, kPanelWidth) * G, threads, [&](Index panel) {
       const Index unit = panel / G * kPanelWidth;
       pack_panels(PanelsOf<float>{packed, H}.from(0, panel * kPanelWidth),
@@ -105,13 +112,13 @@ class ScanForward : public ScanPass {
   }
 
  private:
-  static constexpr Index kSumsStride = 5 * kPanelWidth;
+  static constexpr Index kSumsStride = G * kPanelWidth;
 
   void clear_padding(Index sample) const {
     const Index from = (sample * p.steps + p.lengths[sample]) * H;
     const Index count = (p.steps - p.lengths[sample]) * H;
     fill_zeros(p.h + from, count);
-    if (p.s) fill_zeros(p.s + from, count);
+    if constexpr (Cell::kHasSentinel) fill_zeros(p.s + from, count);
   }
 
   // One panel's width of units: every gate's product, then the gates while the sums are in cache.
@@ -137,23 +144,22 @@ class ScanForward : public ScanPass {
     const Index out = out_row(step, i) * H + unit;
     Stored* sums = p.gates + row * G * H + unit;
     float* states = p.states + sample * 2 * H + unit;
-    const auto sum = [&](Index gate) {
-      const Vec value = load(products + gate * kPanelWidth) + load(sums + gate * H, n);
-      return p.bias ? value + load(p.bias + gate * H + unit, n) : value;
-    };
-    Vec gates[4] = {sum(0), sum(1), sum(2), sum(3)};
+    Vec gates[G];
+    GRIDLSTM_UNROLL
+    for (int gate = 0; gate < G; ++gate) {
+      gates[gate] = load(products + gate * kPanelWidth) + load(sums + gate * H, n);
+      if (p.bias) gates[gate] += load(p.bias + gate * H + unit, n);
+    }
     const Vec c_in = load(states + H, n);
-    const Vec c = LstmCell::forward(gates, c_in, 0.0f), tanh_c = tanh(c), h = gates[3] * tanh_c;
-    if (p.s) {  // equations 9 and 10
-      const Vec sentinel_gate = sigmoid(sum(4));
-      store(p.s + out, sentinel_gate * tanh_c, n);
-      save_gate(sums + 4 * H, sentinel_gate, false, n);
+    const Vec c = Cell::forward(gates, c_in, 0.0f), h = gated_output(gates[Cell::kOutputGate], c);
+    if constexpr (Cell::kHasSentinel) {
+      store(p.s + out, gated_output(gates[Cell::kSentinelGate], c), n);
     }
     store(p.h + out, h, n);
     store(states, h, n);
     store(states + H, c, n);
     if (p.c_in) {
-      for (int gate = 0; gate < 4; ++gate) save_gate(sums + gate * H, gates[gate], gate == 2, n);
+      save_gates<Cell>(sums, H, gates, n);
       store(p.c_in + row * H + unit, c_in, n);
     }
     return h;
@@ -161,18 +167,21 @@ class ScanForward : public ScanPass {
 };
 
 // A step's h was read by the next one, so its gradient is that step's d_gates times the weights.
+template <typename Cell>
 class ScanBackward : public ScanPass {
+  static constexpr int G = Cell::kGates;
+
  public:
   using ScanPass::ScanPass;
 
-  static Index packed_size(const Scan& p) { return panels_size(p.gate_count * p.hidden, p.hidden); }
+  static Index packed_size(const Scan& p) { return panels_size(G * p.hidden, p.hidden); }
 
   static Index workspace_size(const Scan& p, int /*threads*/) {
     return p.samples * round_up(p.hidden, kPanelWidth);
   }
 
   static void pack(const Scan& p, float* packed, int threads) {
-    pack_matrix(packed, {p.weight_hh, p.hidden, 1}, p.gate_count * p.hidden, p.hidden, threads);
+    pack_matrix(packed, {p.weight_hh, p.hidden, 1}, G * p.hidden, p.hidden, threads);
   }
 
   void run() const {
@@ -246,25 +255,28 @@ class ScanBackward : public ScanPass {
     const Index n = H - unit, row = step.first + i, sample = sample_of(i);
     const Index out = out_row(step, i) * H + unit, at = row * G * H + unit;
     float* states = p.states + sample * 2 * H + unit;
-    State d{load(states, n), load(states + H, n)};
+    CellGradients d{load(states, n), load(states + H, n)};
     if (p.d_h) d.h += load(p.d_h + out, n);
+    if (Cell::kHasSentinel && p.d_s) d.s = load(p.d_s + out, n);
 
-    Vec gates[4], unused{};
-    for (int gate = 0; gate < 4; ++gate) {
-      gates[gate] = restore_gate(p.gates + at + gate * H, gate == 2, n);
-    }
-    const Vec c_in = load(p.c_in + row * H + unit, n);
-    if (G == 5) {
-      const Vec tanh_c = tanh(gates[1] * c_in + gates[0] * gates[2]);
-      const Vec sentinel_gate = restore_gate(p.gates + at + 4 * H, false, n);
-      const Vec d_s = p.d_s ? load(p.d_s + out, n) * sentinel_gate : Vec{};
-      d.c += d_s * (1.0f - tanh_c * tanh_c);
-      store(p.d_gates + at + 4 * H, d_s * tanh_c * (1.0f - sentinel_gate), n);
-    }
-    LstmCell::backward(gates, c_in, 0.0f, d, unused);
-    for (int gate = 0; gate < 4; ++gate) store(p.d_gates + at + gate * H, gates[gate], n);
+    Vec gates[G];
+    restore_gates<Cell>(gates, p.gates + at, H, n);
+    Cell::backward(gates, load(p.c_in + row * H + unit, n), 0.0f, d);
+    GRIDLSTM_UNROLL
+    for (int gate = 0; gate < G; ++gate) store(p.d_gates + at + gate * H, gates[gate], n);
     store(states + H, d.c, n);
   }
 };
+
+template <typename Cell>
+void add_scans(Kernels& kernels) {
+  add_pass<ScanForward<Cell>>(kernels, "sentinel_lstm_fwd", Cell::kName);
+  add_pass<ScanBackward<Cell>>(kernels, "sentinel_lstm_bwd", Cell::kName);
+}
+
+inline void add_sentinel_lstm(Kernels& kernels) {
+  add_scans<LstmCell>(kernels);
+  add_scans<SentinelCell>(kernels);
+}
 
 }  // namespace gridlstm::GRIDLSTM_ISA

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "problem.h"
+#include "interface.h"
 
 #if defined(__AVX2__) || defined(__AVX512F__)
 #include <immintrin.h>

@@ -3,12 +3,13 @@
 // Spatial Attention". The inner tanh stays in registers, and backward computes it again.
 #pragma once
 
+#include "../common/spatial_attention.h"
+#include "pass.h"
 #include "reductions.h"
-#include "threads.h"
 
 namespace gridlstm::GRIDLSTM_ISA {
 
-struct SpatialAttentionForward : PlainPass<SpatialAttention> {
+struct AttentionWeightsForward : PlainPass<AttentionWeightsParams<Stored>> {
   using PlainPass::PlainPass;
 
   void run() const {
@@ -28,7 +29,7 @@ struct SpatialAttentionForward : PlainPass<SpatialAttention> {
   }
 };
 
-struct SpatialAttentionBackward : PlainPass<SpatialAttention> {
+struct AttentionWeightsBackward : PlainPass<AttentionWeightsParams<Stored>> {
   using PlainPass::PlainPass;
 
   void run() const {
@@ -58,7 +59,7 @@ struct SpatialAttentionBackward : PlainPass<SpatialAttention> {
 };
 
 // What both passes of the context have.
-struct ContextPass : PlainPass<Context> {
+struct ContextPass : PlainPass<ContextParams<Stored>> {
   using PlainPass::PlainPass;
 
   // The entries of `states` that hold the h|c of an axis's lines, and those that the readout sums.
@@ -153,7 +154,7 @@ struct ContextBackward : ContextPass {
 };
 
 // A thread takes one cell of one image through all of that image's queries, so it owns every sum.
-struct MemoryGradientsPass : PlainPass<MemoryGradients> {
+struct MemoryGradientsPass : PlainPass<MemoryGradientsParams<Stored>> {
   using PlainPass::PlainPass;
 
   void run() const {
@@ -183,5 +184,13 @@ struct MemoryGradientsPass : PlainPass<MemoryGradients> {
     });
   }
 };
+
+inline void add_spatial_attention(Kernels& kernels) {
+  add_pass<AttentionWeightsForward>(kernels, "spatial_attention_fwd");
+  add_pass<AttentionWeightsBackward>(kernels, "spatial_attention_bwd");
+  add_pass<ContextForward>(kernels, "spatial_attention_context_fwd");
+  add_pass<ContextBackward>(kernels, "spatial_attention_context_bwd");
+  add_pass<MemoryGradientsPass>(kernels, "spatial_attention_memory_bwd");
+}
 
 }  // namespace gridlstm::GRIDLSTM_ISA

@@ -68,15 +68,6 @@ GRIDLSTM_INLINE Vec words_at(Index k, const Step& step) {
 
 #endif
 
-using Matmul = MatmulOf<Stored>;
-using Sweep = SweepOf<Stored>;
-using Scan = ScanOf<Stored>;
-using Attention = AttentionOf<Stored>;
-using SpatialAttention = SpatialAttentionOf<Stored>;
-using Context = ContextOf<Stored>;
-using MemoryGradients = MemoryGradientsOf<Stored>;
-using DecoderCell = DecoderCellOf<Stored>;
-
 constexpr int kPerWord = sizeof(float) / sizeof(Stored);
 
 constexpr Index words(Index count) { return ceil_div(count, kPerWord); }

@@ -89,17 +89,4 @@ void for_runs(Range items, Index length, const Work& work) {
   }
 }
 
-// A pass that has no weights to pack, and needs no workspace.
-template <typename Problem>
-struct PlainPass {
-  static Index packed_size(const Problem&) { return 0; }
-  static Index workspace_size(const Problem&, int /*threads*/) { return 0; }
-  static void pack(const Problem&, float* /*packed*/, int /*threads*/) {}
-
-  PlainPass(const Problem& problem, const Resources& given) : p(problem), threads(given.threads) {}
-
-  const Problem p;
-  const int threads;
-};
-
 }  // namespace gridlstm::GRIDLSTM_ISA

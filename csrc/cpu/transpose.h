@@ -2,12 +2,24 @@
 // copy would take as long as the backward sweep.
 #pragma once
 
+#include "pass.h"
 #include "stored.h"
-#include "threads.h"
 
 namespace gridlstm::GRIDLSTM_ISA {
 
-struct TransposePass : PlainPass<TransposeOf<Stored>> {
+// `count` matrices of floats, from (rows, cols) to (cols, rows).
+struct TransposeParams {
+  Index count, rows, cols;
+  const float* source;
+  float* out;
+};
+
+inline void read_params(const Keywords& keywords, TransposeParams& p) {
+  GRIDLSTM_READ(count), GRIDLSTM_READ(rows), GRIDLSTM_READ(cols);
+  GRIDLSTM_READ(source), GRIDLSTM_READ(out);
+}
+
+struct TransposePass : PlainPass<TransposeParams> {
   using PlainPass::PlainPass;
 
   void run() const {
@@ -28,5 +40,7 @@ struct TransposePass : PlainPass<TransposeOf<Stored>> {
     });
   }
 };
+
+inline void add_transpose(Kernels& kernels) { add_pass<TransposePass>(kernels, "transpose"); }
 
 }  // namespace gridlstm::GRIDLSTM_ISA

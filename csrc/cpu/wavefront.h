@@ -7,11 +7,14 @@
 // is in that order, so backward streams it, and the cells on an edge of the grid lie together.
 #pragma once
 
+#include "../common/grid_lstm.h"
 #include "cells.h"
-#include "threads.h"
+#include "pass.h"
 #include "tile.h"
 
 namespace gridlstm::GRIDLSTM_ISA {
+
+using Sweep = SweepParams<Stored>;
 
 // Cells that share one pass over the weights. Their inputs stay in L2 meanwhile.
 constexpr Index kBlockCells = 16 * kTileRows;
@@ -28,10 +31,8 @@ struct Group {
     return {axis, unit, min(hidden - unit, kLanes)};
   }
 
-  // Where a cell's saved gates hold one of its G gates. They lie side by side there too.
-  Index saved_gate(Index gate, Index G, Index hidden) const {
-    return (axis * hidden + unit) * G + gate * count;
-  }
+  // Where it starts in a cell's saved gates. Its G gates lie side by side there too, `count` apart.
+  Index saved_gates(Index G, Index hidden) const { return (axis * hidden + unit) * G; }
 
   // Whether it is the first of its cache line. The others find theirs fetched.
   bool starts_line() const { return unit % (kLineFloats * kPerWord) == 0; }
@@ -129,26 +130,17 @@ void share_cells(const Sweep& p, Range directions, const Diagonal& diagonal, Ran
             });
 }
 
-// Calls work(cell) with the kind of cell that the sweep has.
-template <typename Work>
-auto with_cell(const Sweep& p, const Work& work) {
-  return p.alpha ? work(AttentionCell{}) : work(LstmCell{});
-}
-
-inline Index gate_count(const Sweep& p) {
-  return with_cell(p, [](auto cell) { return cell.kGates; });
-}
-
 // The rows of weight_hh for one gate of one group. Strips run over directions, groups and gates.
+template <typename Cell>
 struct Strip {
   Index row, count;
 
   static Index total(const Sweep& p) {
-    return p.directions * Group::total(p.hidden) * gate_count(p);
+    return p.directions * Group::total(p.hidden) * Cell::kGates;
   }
 
   static Strip at(const Sweep& p, Index index) {
-    const Index G = gate_count(p), H = p.hidden, groups = Group::total(H);
+    const Index G = Cell::kGates, H = p.hidden, groups = Group::total(H);
     const auto [axis, unit, count] = Group::at(index / G % groups, H);
     return {((index / G / groups * 2 + axis) * G + index % G) * H + unit, count};
   }
@@ -157,6 +149,8 @@ struct Strip {
 // What both passes have. In the workspace, each thread has a block with one row of h|h' a cell.
 class SweepPass {
  public:
+  using Params = Sweep;
+
   static Index workspace_size(const Sweep& p, int threads) {
     return threads * kBlockCells * block_stride(p);
   }

@@ -3,13 +3,16 @@
 // matmul.h.
 #pragma once
 
+#include "../common/word_loop.h"
 #include "cells.h"
-#include "threads.h"
+#include "pass.h"
 
 namespace gridlstm::GRIDLSTM_ISA {
 
-struct DecoderCellPass : PlainPass<DecoderCell> {
+struct DecoderCellPass : PlainPass<DecoderCellParams<Stored>> {
   using PlainPass::PlainPass;
+  using Cell = LstmCell;
+  static constexpr int G = Cell::kGates;
 
   // Calls work(row, caption, unit, lanes), where `caption` is negative unless the prefix ends here.
   template <typename Work>
@@ -24,27 +27,17 @@ struct DecoderCellPass : PlainPass<DecoderCell> {
     });
   }
 
-  GRIDLSTM_INLINE void add_gates(Vec (&gates)[4], const Stored* from, Index n) const {
+  GRIDLSTM_INLINE void add_gates(Vec (&gates)[G], const Stored* from, Index n) const {
     GRIDLSTM_UNROLL
-    for (int i = 0; i < 4; ++i) gates[i] += load(from + i * H, n);
+    for (int i = 0; i < G; ++i) gates[i] += load(from + i * H, n);
   }
 
-  GRIDLSTM_INLINE void store_gates(Stored* to, const Vec (&gates)[4], Index n) const {
+  GRIDLSTM_INLINE void store_gates(Stored* to, const Vec (&gates)[G], Index n) const {
     GRIDLSTM_UNROLL
-    for (int i = 0; i < 4; ++i) store(to + i * H, gates[i], n);
+    for (int i = 0; i < G; ++i) store(to + i * H, gates[i], n);
   }
 
-  GRIDLSTM_INLINE void save_gates(Stored* to, const Vec (&gates)[4], Index n) const {
-    GRIDLSTM_UNROLL
-    for (int i = 0; i < 4; ++i) save_gate(to + i * H, gates[i], i == 2, n);
-  }
-
-  GRIDLSTM_INLINE void restore_gates(Vec (&gates)[4], const Stored* from, Index n) const {
-    GRIDLSTM_UNROLL
-    for (int i = 0; i < 4; ++i) gates[i] = restore_gate(from + i * H, i == 2, n);
-  }
-
-  const Index H = p.hidden, context_width = (p.leftward ? 8 : 4) * H;
+  const Index H = p.hidden, context_width = (p.leftward ? 2 : 1) * G * H;
 };
 
 struct DecoderCellForward : DecoderCellPass {
@@ -52,22 +45,22 @@ struct DecoderCellForward : DecoderCellPass {
 
   void run() const {
     for_units([&](Index row, Index caption, Index unit, Index n) __attribute__((always_inline)) {
-      const Index at = row * 4 * H + unit, state = row * H + unit;
+      const Index at = row * G * H + unit, state = row * H + unit;
       const Stored* from_context = p.from_context + p.captions[row] * context_width + unit;
-      Vec gates[4] = {};
+      Vec gates[G] = {};
       add_gates(gates, p.inputs + at, n), add_gates(gates, from_context, n);
       if (p.c_in) add_gates(gates, p.gates + at, n);
-      const Vec c = LstmCell::forward(gates, p.c_in ? load(p.c_in + state, n) : Vec{}, 0.0f);
-      Vec h = gates[3] * tanh(c);
-      save_gates(p.gates + at, gates, n);
+      const Vec c = Cell::forward(gates, p.c_in ? load(p.c_in + state, n) : Vec{}, 0.0f);
+      Vec h = gated_output(gates[Cell::kOutputGate], c);
+      save_gates<Cell>(p.gates + at, H, gates, n);
       if (row < p.continuing) store(p.h + state, h, n), store(p.c + state, c, n);
       if (caption < 0) return;
       if (p.leftward) {  // one step from a zero state
-        Vec others[4] = {};
-        add_gates(others, p.inputs + at, n), add_gates(others, from_context + 4 * H, n);
-        const Vec other_c = LstmCell::forward(others, Vec{}, 0.0f);
-        h += others[3] * tanh(other_c);
-        save_gates(p.leftward + caption * 4 * H + unit, others, n);
+        Vec leftward[G] = {};
+        add_gates(leftward, p.inputs + at, n), add_gates(leftward, from_context + G * H, n);
+        const Vec leftward_c = Cell::forward(leftward, Vec{}, 0.0f);
+        h += gated_output(leftward[Cell::kOutputGate], leftward_c);
+        save_gates<Cell>(p.leftward + caption * G * H + unit, H, leftward, n);
       }
       store(p.output + caption * H + unit, h, n);
     });
@@ -79,27 +72,32 @@ struct DecoderCellBackward : DecoderCellPass {
 
   void run() const {
     for_units([&](Index row, Index caption, Index unit, Index n) __attribute__((always_inline)) {
-      const Index at = row * 4 * H + unit, state = row * H + unit;
-      Vec d_output{}, unused{};
+      const Index at = row * G * H + unit, state = row * H + unit;
+      Vec d_output{};
       if (caption >= 0) {
         d_output = load(p.d_output + caption * H + unit, n);
         if (caption < p.queried) d_output += load(p.d_queried + caption * H + unit, n);
       }
-      State d{d_output, Vec{}};
+      CellGradients d{d_output};
       if (row < p.continuing) d = {d.h + load(p.d_h + state, n), load(p.d_c + state, n)};
-      Vec gates[4];
-      restore_gates(gates, p.gates + at, n);
-      LstmCell::backward(gates, p.c_in ? load(p.c_in + state, n) : Vec{}, 0.0f, d, unused);
+      Vec gates[G];
+      restore_gates<Cell>(gates, p.gates + at, H, n);
+      Cell::backward(gates, p.c_in ? load(p.c_in + state, n) : Vec{}, 0.0f, d);
       store_gates(p.d_gates + at, gates, n);
       store(p.d_c + state, d.c, n);
       if (caption < 0 || !p.leftward) return;
-      Vec others[4];
-      restore_gates(others, p.leftward + caption * 4 * H + unit, n);
-      d = {d_output, Vec{}};
-      LstmCell::backward(others, Vec{}, 0.0f, d, unused);
-      store_gates(p.d_from_context + caption * context_width + 4 * H + unit, others, n);
+      Vec leftward[G];
+      restore_gates<Cell>(leftward, p.leftward + caption * G * H + unit, H, n);
+      d = {d_output};
+      Cell::backward(leftward, Vec{}, 0.0f, d);
+      store_gates(p.d_from_context + caption * context_width + G * H + unit, leftward, n);
     });
   }
 };
+
+inline void add_word_loop(Kernels& kernels) {
+  add_pass<DecoderCellForward>(kernels, "word_loop_cell_fwd");
+  add_pass<DecoderCellBackward>(kernels, "word_loop_cell_bwd");
+}
 
 }  // namespace gridlstm::GRIDLSTM_ISA

@@ -10,12 +10,13 @@
 #include <cfloat>
 #include <cmath>
 
+#include "../common/adaptive_attention.h"
 #include "warp.cuh"
 
 namespace gridlstm::cuda {
 
 // Whether a region exists and is not masked. Testing it waits for the load, so do that late.
-GRIDLSTM_DEVICE Word is_seen(const AttentionOf<void>& p, Index image, int n) {
+GRIDLSTM_DEVICE Word is_seen(const AdaptiveAttentionParams<void>& p, Index image, int n) {
   const auto address = reinterpret_cast<Index>(p.mask) + image * p.regions + n;
   return load_byte(reinterpret_cast<const std::uint8_t*>(address), p.mask && n < p.regions, 1);
 }
@@ -25,7 +26,7 @@ template <Precision P>
 struct Query {
   using Values = Buffer<P, true>;
 
-  GRIDLSTM_DEVICE explicit Query(const AttentionOf<void>& p)
+  GRIDLSTM_DEVICE explicit Query(const AdaptiveAttentionParams<void>& p)
       : p(p),
         row(warp_in_grid()),
         image(row / p.queries),
@@ -74,14 +75,14 @@ struct Query {
   // In alpha and d_scores.
   GRIDLSTM_DEVICE Index score(int n) const { return row * count + n; }
 
-  const AttentionOf<void>& p;
+  const AdaptiveAttentionParams<void>& p;
   const Index row, image;
   const int count, lane;
 };
 
 template <Precision P>
-GRIDLSTM_KERNEL(kAttentionWarps, 4)
-void adaptive_attention_fwd_kernel(GRIDLSTM_ARGUMENT(AttentionOf<void>) p) {
+GRIDLSTM_KERNEL(kBlockWarps, 4)
+void adaptive_attention_fwd_kernel(GRIDLSTM_ARGUMENT(AdaptiveAttentionParams<void>) p) {
   using Values = Buffer<P, true>;
   const Query<P> q(p);
   if (q.image >= p.images) return;
@@ -142,8 +143,8 @@ void adaptive_attention_fwd_kernel(GRIDLSTM_ARGUMENT(AttentionOf<void>) p) {
 
 // Back through the mixture and the softmax.
 template <Precision P>
-GRIDLSTM_KERNEL(kAttentionWarps, 4)
-void adaptive_attention_scores_bwd_kernel(GRIDLSTM_ARGUMENT(AttentionOf<void>) p) {
+GRIDLSTM_KERNEL(kBlockWarps, 4)
+void adaptive_attention_scores_bwd_kernel(GRIDLSTM_ARGUMENT(AdaptiveAttentionParams<void>) p) {
   using Values = Buffer<P, true>;
   const Query<P> q(p);
   if (q.image >= p.images) return;
@@ -184,8 +185,8 @@ void adaptive_attention_scores_bwd_kernel(GRIDLSTM_ARGUMENT(AttentionOf<void>) p
 // regions, so it owns every sum. Four lanes cover the units, and the eight groups of four share out
 // the regions, then the sentinels of a batch of eight queries.
 template <Precision P>
-GRIDLSTM_KERNEL(kAttentionWarps, 3)
-void adaptive_attention_tanh_bwd_kernel(GRIDLSTM_ARGUMENT(AttentionOf<void>) p) {
+GRIDLSTM_KERNEL(kBlockWarps, 3)
+void adaptive_attention_tanh_bwd_kernel(GRIDLSTM_ARGUMENT(AdaptiveAttentionParams<void>) p) {
   using Values = Buffer<P, true>;
   constexpr int kGroups = kWarpLanes / 4;
   const Index A = p.key_size, bands = ceil_div<Index>(A, kBandColumns);
@@ -263,6 +264,21 @@ void adaptive_attention_tanh_bwd_kernel(GRIDLSTM_ARGUMENT(AttentionOf<void>) p) 
 
   for (float& value : d_weight) value = sum_lanes(value, 4);
   if (present && group == 0) Floats{p.d_weight}.store(image * A + unit, d_weight);
+}
+
+template <Precision P>
+bool launch_adaptive_attention(const AdaptiveAttentionParams<void>& p, const Request& request) {
+  const Index queries = p.images * p.queries, bands = ceil_div<Index>(p.key_size, kBandColumns);
+  if (!request.backward)
+    return launch_warps(&adaptive_attention_fwd_kernel<P>, p, queries, request);
+  launch_warps(&adaptive_attention_scores_bwd_kernel<P>, p, queries, request);
+  return launch_warps(&adaptive_attention_tanh_bwd_kernel<P>, p, p.images * bands, request);
+}
+
+template <Precision P>
+void add_adaptive_attention(Launchers& launchers) {
+  add_launcher<AdaptiveAttentionParams<void>, launch_adaptive_attention<P>>(launchers,
+                                                                            "adaptive_attention");
 }
 
 }  // namespace gridlstm::cuda

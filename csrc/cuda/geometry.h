@@ -8,9 +8,7 @@
 // four warps takes one quarter. A scan is planned as a one-row grid of one axis.
 #pragma once
 
-#include <array>
-
-#include "../common/problems.h"
+#include "../common/params.h"
 
 #if defined(__CUDACC__)
 #define GRIDLSTM_ANYWHERE __host__ __device__ __forceinline__
@@ -31,10 +29,7 @@ constexpr int kStageBytes = kTileRows * kChunkBytes;
 constexpr int kShapes = 2;             // in which each recurrence kernel is compiled
 constexpr int kHiddenMultiple = 8;     // keeps every run of H values 16-byte aligned
 constexpr int kMaxBlockGroups = 1024;  // counters in the caller's buffer
-constexpr int kAttentionWarps = 4;     // in a block of the kernels whose warps work alone
 constexpr int kQuadUnits = 4;          // that a lane computes with
-constexpr int kWarpUnits = kWarpLanes * kQuadUnits;
-constexpr int kWarpCells = 4;  // whose scores one warp of spatial_attention takes
 
 template <typename T>
 GRIDLSTM_ANYWHERE constexpr T smaller(T a, T b) {
@@ -141,29 +136,11 @@ GRIDLSTM_ANYWHERE constexpr Index step_count(bool backward, Index rows, Index co
   return rows + cols - 1 + backward;
 }
 
-// Every kernel has one argument, which holds its problem. That differs from
-// gridlstm/_backends/problems.py:
-//   hidden, key_size and value_size are multiples of kHiddenMultiple;
-//   every buffer whose rows have such a size is 16-byte aligned;
-//   weight_hh is transposed for backward, to (D,2H,2*G*H) or (H,G*H), so the depth is contiguous;
-//   a sweep's out is stacked, unless there is only one direction;
-//   a sweep's d_alpha is (N,R,S,alpha_parts), and the caller sums it, so that no atomics are
-//   needed; a scan has no `order`.
+// What a launch of the recurrence kernel holds beside its params.
 struct Schedule {
   unsigned* arrivals;  // (kMaxBlockGroups): how often each block group has finished a step
   Plan plan;
   int first_step, last_step;  // the last is not included
-};
-
-struct SweepLaunch : Schedule {
-  SweepOf<void> p;
-  // (2,D,N,R+S,H), forward only: the h of `states`, in the products' type. Other warps still read a
-  // cell's h while one writes the next, so step k reads copy k % 2 and writes the other.
-  void* h_states;
-};
-
-struct ScanLaunch : Schedule {
-  ScanOf<void> p;
 };
 
 enum class Precision { kFloat32, kTf32, kFloat16, kBfloat16 };
@@ -171,22 +148,5 @@ enum class Precision { kFloat32, kTf32, kFloat16, kBfloat16 };
 GRIDLSTM_ANYWHERE constexpr int element_bytes(Precision precision) {
   return precision == Precision::kFloat32 || precision == Precision::kTf32 ? 4 : 2;
 }
-
-// The kernels' addresses, for the runtime.
-struct Kernels {
-  struct Recurrence {
-    std::array<const void*, kShapes> forward, backward;
-  } grid, attention_grid, lstm, sentinel_lstm;
-  // Null for TF32, since they multiply no matrices.
-  const void *adaptive_attention_fwd, *adaptive_attention_scores_bwd, *adaptive_attention_tanh_bwd;
-  const void *spatial_attention_scores_fwd, *spatial_attention_softmax_fwd, *spatial_attention_bwd;
-  const void *spatial_attention_context_fwd, *spatial_attention_context_bwd,
-      *spatial_attention_memory_bwd;
-  const void *word_loop_cell_fwd, *word_loop_cell_bwd;
-};
-
-// kernels.cu defines this once for each precision.
-template <Precision P>
-Kernels find_kernels();
 
 }  // namespace gridlstm::cuda

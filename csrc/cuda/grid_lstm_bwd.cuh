@@ -4,14 +4,14 @@
 // takes the gradient of the state that entered.
 #pragma once
 
-#include "grid_lstm.cuh"
+#include "grid_lstm_pass.cuh"
 
 namespace gridlstm::cuda {
 
-template <Precision P, int G>
-class GridBackward : public GridPass<P, G, true> {
-  using Base = GridPass<P, G, true>;
-  using Base::H, Base::R, Base::S;
+template <Precision P, typename Cell>
+class GridBackward : public GridPass<P, Cell, true> {
+  using Base = GridPass<P, Cell, true>;
+  using Base::G, Base::H, Base::R, Base::S;
   using Values = Buffer<P>;
 
  public:
@@ -58,7 +58,7 @@ class GridBackward : public GridPass<P, G, true> {
       present_ = present, position_ = position(row);
       const auto at = place(row, position_);
       cell_ = pass_.cell(sample, at), line_ = pass_.line(sample, at, axis_);
-      alpha_ = G == 2 ? Floats{pass_.p.alpha}.load_one(cell_, is_cell()) : 0.0f;
+      alpha_ = Cell::kReadsAlpha ? Floats{pass_.p.alpha}.load_one(cell_, is_cell()) : 0.0f;
       live_ = pass_.liveness(cell_, is_cell());
     }
 
@@ -76,7 +76,7 @@ class GridBackward : public GridPass<P, G, true> {
       in.d_h = Floats{p.states}.packed(line_ * 2 * H + unit,
                                        wanted && position_ == lines_.last_position);
       in.d_c = Floats{p.states}.packed((line_ * 2 + 1) * H + unit, wanted);
-      if constexpr (G == 4) {
+      if constexpr (Base::kHasOut) {
         const Index out = (pass_.output(cell_) * 2 + axis_) * 2 * H + unit;
         in.d_h_out = Values{p.d_out}.packed(out, wanted);
         in.d_c_out = Values{p.d_out}.packed(out + H, wanted);
@@ -95,7 +95,7 @@ class GridBackward : public GridPass<P, G, true> {
           d_alpha = cell_backward(unit, in, sums[0]);
         }
       }
-      if constexpr (G == 2) {
+      if constexpr (Cell::kReadsAlpha) {
         d_alpha += shuffle_xor(d_alpha, 1);
         d_alpha += shuffle_xor(d_alpha, 2);
         if (is_cell() && unit < H && unit % kBandColumns == 0) {
@@ -122,26 +122,16 @@ class GridBackward : public GridPass<P, G, true> {
     // Stores the cell's d_gates and the gradient of its c_in. Returns these units' d_alpha.
     GRIDLSTM_DEVICE float cell_backward(int unit, const Inputs& in, Quad& d_h) const {
       Quad gates[G], c_in, d_c;
-      GRIDLSTM_UNROLL
-      for (int gate = 0; gate < G; ++gate) restore_gate(in.gates[gate], gates[gate], gate == G - 2);
+      restore_gates<Cell>(gates, in.gates);
       in.c_in.unpack(c_in), in.d_c.unpack(d_c), in.d_h.add_to(d_h);
-      if constexpr (G == 4) in.d_h_out.add_to(d_h), in.d_c_out.add_to(d_c);
+      if constexpr (Base::kHasOut) in.d_h_out.add_to(d_h), in.d_c_out.add_to(d_c);
 
       float d_alpha = 0.0f;
       GRIDLSTM_UNROLL
       for (int u = 0; u < kQuadUnits; ++u) {
-        const float i = G == 4 ? gates[0][u] : alpha_, f = G == 4 ? gates[1][u] : 1.0f - alpha_;
-        const float g = gates[G - 2][u], o = gates[G - 1][u];
-        const float tanh_c = tanh(fmaf(f, c_in[u], i * g)), d_tanh = (live_ ? d_h[u] : 0.0f) * o;
-        const float dc = fmaf(d_tanh, tanh_slope(tanh_c), d_c[u]);
-        if constexpr (G == 4) {
-          gates[0][u] = dc * i * g * (1.0f - i);
-          gates[1][u] = dc * f * c_in[u] * (1.0f - f);
-        }
-        gates[G - 2][u] = dc * i * tanh_slope(g);
-        gates[G - 1][u] = d_tanh * tanh_c * (1.0f - o);
-        d_c[u] = dc * f;
-        d_alpha = fmaf(dc, g - c_in[u], d_alpha);
+        const CellGradients d = backward_unit<Cell>(
+            gates, u, c_in[u], {live_ ? d_h[u] : 0.0f, d_c[u], 0.0f, d_alpha}, alpha_);
+        d_c[u] = d.c, d_alpha = d.alpha;
       }
       GRIDLSTM_UNROLL
       for (int gate = 0; gate < G; ++gate) {

@@ -1,15 +1,15 @@
 // The forward sweep. Step k is anti-diagonal k, and a tile holds every gate of its hidden units, so
-// the gates run on the sums in their registers. The gates are i, f, g, o, or g, o with attention.
+// the gates run on the sums in their registers.
 #pragma once
 
-#include "grid_lstm.cuh"
+#include "grid_lstm_pass.cuh"
 
 namespace gridlstm::cuda {
 
-template <Precision P, int G>
-class GridForward : public GridPass<P, G, false> {
-  using Base = GridPass<P, G, false>;
-  using Base::H, Base::launch, Base::R, Base::S;
+template <Precision P, typename Cell>
+class GridForward : public GridPass<P, Cell, false> {
+  using Base = GridPass<P, Cell, false>;
+  using Base::G, Base::H, Base::launch, Base::R, Base::S;
   using Values = Buffer<P>;
 
  public:
@@ -40,7 +40,7 @@ class GridForward : public GridPass<P, G, false> {
       present_ = present;
       cell_ = pass_.cell(sample, at), line_ = pass_.line(sample, at, axis_);
       image_cell_ = pass_.cell(pass_.image_of(sample, present), at);
-      alpha_ = G == 2 ? Floats{pass_.p.alpha}.load_one(cell_, present) : 0.0f;
+      alpha_ = Cell::kReadsAlpha ? Floats{pass_.p.alpha}.load_one(cell_, present) : 0.0f;
       live_ = pass_.liveness(cell_, present);
     }
 
@@ -69,16 +69,9 @@ class GridForward : public GridPass<P, G, false> {
       in.c.unpack(c);
       GRIDLSTM_UNROLL
       for (int u = 0; u < kQuadUnits; ++u) {
-        float input = alpha_, forget = 1.0f - alpha_;
-        if constexpr (G == 4) {
-          input = gates[0][u] = sigmoid(gates[0][u]);
-          forget = gates[1][u] = sigmoid(gates[1][u]);
-        }
-        const float g = gates[G - 2][u] = tanh(gates[G - 2][u]);
-        const float o = gates[G - 1][u] = sigmoid(gates[G - 1][u]);
-        const float memory = fmaf(forget, c[u], input * g), output = o * tanh(memory);
-        c[u] = live_ ? memory : 0.0f;
-        h[u] = live_ ? output : 0.0f;
+        const CellOutputs outputs = forward_unit<Cell>(gates, u, c[u], alpha_);
+        c[u] = live_ ? outputs.c : 0.0f;
+        h[u] = live_ ? outputs.h : 0.0f;
       }
       pass_.h_states(step_ + 1).store(line_ * H + unit, h);
       Floats{p.states}.store(line_ * 2 * H + unit, h);
@@ -89,10 +82,10 @@ class GridForward : public GridPass<P, G, false> {
         Floats{p.c_in}.store(saved * H + unit, in.c);
         GRIDLSTM_UNROLL
         for (int gate = 0; gate < G; ++gate) {
-          save_gate(Values{p.gates}, (saved * G + gate) * H + unit, gates[gate], gate == G - 2);
+          save_gate<Cell>(Values{p.gates}, (saved * G + gate) * H + unit, gates, gate);
         }
       }
-      if (G == 4 && p.out) {
+      if (Base::kHasOut && p.out) {
         const Index out = (pass_.output(cell_) * 2 + axis_) * 2 * H + unit;
         Values{p.out}.store(out, h);
         Values{p.out}.store(out + H, c);
@@ -118,7 +111,7 @@ class GridForward : public GridPass<P, G, false> {
   GRIDLSTM_DEVICE int top(int step) const { return larger(step - S + 1, 0); }
 
   GRIDLSTM_DEVICE int image_of(unsigned sample, bool present) const {
-    if (G == 4 || !p.images) return sample / static_cast<unsigned>(p.samples_per_image);
+    if (!Base::kHasImages || !p.images) return sample / static_cast<unsigned>(p.samples_per_image);
     Word image[1];
     load_global<true>(image, Floats{p.images}.at(sample), present);
     return static_cast<int>(image[0]);

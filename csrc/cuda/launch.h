@@ -1,11 +1,17 @@
 // Launches the kernels on the caller's device and stream. Nothing here synchronizes or allocates,
 // so a CUDA graph can capture it. Errors become std::runtime_error.
+//
+// Every kernel has one argument, which holds its params. They differ from Python's in that hidden,
+// key_size and value_size are multiples of kHiddenMultiple, and that every buffer whose rows have
+// such a size is 16-byte aligned.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "plan.h"
 
@@ -43,13 +49,6 @@ inline Device properties(int device) {
           attribute(cudaDevAttrCooperativeLaunch) != 0};
 }
 
-inline Kernels kernels_for(Precision precision) {
-  constexpr decltype(&find_kernels<Precision::kFloat32>) kFinders[] = {
-      find_kernels<Precision::kFloat32>, find_kernels<Precision::kTf32>,
-      find_kernels<Precision::kFloat16>, find_kernels<Precision::kBfloat16>};
-  return kFinders[static_cast<int>(precision)]();
-}
-
 // Opts the kernel in to all the shared memory that the current device can give it. Always asking
 // for the same keeps threads that launch different sizes from undoing each other's request.
 inline void prepare(const void* kernel, const Device& device) {
@@ -59,9 +58,8 @@ inline void prepare(const void* kernel, const Device& device) {
 }
 
 // Throws unless the driver accepts this runtime and the build has code for this GPU.
-inline void probe(int device) {
+inline void probe(const void* kernel, int device) {
   const OnDevice on(device);
-  const void* kernel = kernels_for(Precision::kFloat32).grid.forward[0];
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernel");
   prepare(kernel, properties(device));
@@ -101,24 +99,33 @@ void launch_plainly(const void* kernel, Argument argument, Index blocks, int war
         "the launch");
 }
 
-// How a problem is to be run, and where.
+// How the params are to be run, and where.
 struct Request {
-  Precision precision;
   bool backward, may_persist;
   int device;
   cudaStream_t stream;
 };
 
+// The kernels of a recurrence with one cell, by shape.
+struct RecurrenceKernels {
+  int axes, gates, element_bytes;
+  std::array<const void*, kShapes> forward, backward;
+
+  Tiling tiling(bool is_backward, Index hidden) const {
+    return {is_backward, axes, gates, static_cast<int>(hidden), element_bytes};
+  }
+};
+
 // Fills in the launch's plan and steps, and runs it. Returns whether one launch did it all.
 template <typename Launch>
-bool run_recurrence(Launch launch, const Problem& problem, const Kernels::Recurrence& kernels,
+bool run_recurrence(Launch launch, const RecurrenceSizes& sizes, const RecurrenceKernels& kernels,
                     const Request& request) {
-  const int steps = static_cast<int>(step_count(request.backward, problem.rows, problem.cols));
+  const int steps = static_cast<int>(step_count(request.backward, sizes.rows, sizes.cols));
   const OnDevice on(request.device);
   const Device device = properties(request.device);
   const void* kernel = nullptr;
   const auto choose_plan = [&](bool may_persist) {
-    launch.plan = make_plan(problem, device, may_persist);
+    launch.plan = make_plan(sizes, device, may_persist);
     kernel = (request.backward ? kernels.backward : kernels.forward)[launch.plan.shape];
     prepare(kernel, device);
   };
@@ -144,69 +151,30 @@ bool run_recurrence(Launch launch, const Problem& problem, const Kernels::Recurr
   return false;
 }
 
-inline bool run(const SweepLaunch& launch, const Request& request) {
-  const SweepOf<void>& p = launch.p;
-  const Tiling tiling{request.backward, 2, p.alpha ? 2 : 4, static_cast<int>(p.hidden),
-                      element_bytes(request.precision)};
-  const Kernels kernels = kernels_for(request.precision);
-  return run_recurrence(launch, {tiling, p.directions, p.samples, p.rows, p.cols},
-                        p.alpha ? kernels.attention_grid : kernels.grid, request);
+// What a binding runs. `run` returns false if a recurrence took a launch for each step.
+struct Launcher : Binding {
+  bool (*run)(const AnyParams&, const Request&);
+  RecurrenceKernels recurrence;  // zeros for other kernels
+};
+
+using Launchers = std::vector<Launcher>;
+
+// Python calls it by `name`, and with the keyword `cell` if it has one. Launch(params, request)
+// starts its kernels, forward or backward.
+template <typename Params, auto Launch>
+void add_launcher(Launchers& launchers, const char* name, const char* cell = nullptr,
+                  const RecurrenceKernels& recurrence = {}) {
+  Launcher launcher;
+  launcher.name = name, launcher.cell = cell, launcher.recurrence = recurrence;
+  launcher.read = [](const Keywords& keywords, AnyParams& p) { p.read<Params>(keywords); };
+  launcher.run = [](const AnyParams& p, const Request& request) {
+    return Launch(p.as<Params>(), request);
+  };
+  launchers.push_back(launcher);
 }
 
-inline bool run(const ScanLaunch& launch, const Request& request) {
-  const ScanOf<void>& p = launch.p;
-  const Tiling tiling{request.backward, 1, static_cast<int>(p.gate_count),
-                      static_cast<int>(p.hidden), element_bytes(request.precision)};
-  const Kernels kernels = kernels_for(request.precision);
-  return run_recurrence(launch, {tiling, 1, p.samples, 1, p.steps},
-                        p.gate_count == 5 ? kernels.sentinel_lstm : kernels.lstm, request);
-}
-
-// For the kernels whose warps work alone. Returns true, as for a recurrence that took one launch.
-template <typename Problem>
-bool run_warps(const void* Kernels::* kernel, const Problem& p, Index warps,
-               const Request& request) {
-  const OnDevice on(request.device);
-  launch_plainly(kernels_for(request.precision).*kernel, p, ceil_div<Index>(warps, kAttentionWarps),
-                 kAttentionWarps, 0, request.stream);
-  return true;
-}
-
-inline bool run(const AttentionOf<void>& p, const Request& request) {
-  const Index queries = p.images * p.queries, bands = ceil_div<Index>(p.key_size, kBandColumns);
-  if (!request.backward) return run_warps(&Kernels::adaptive_attention_fwd, p, queries, request);
-  run_warps(&Kernels::adaptive_attention_scores_bwd, p, queries, request);
-  return run_warps(&Kernels::adaptive_attention_tanh_bwd, p, p.images * bands, request);
-}
-
-inline bool run(const SpatialAttentionOf<void>& p, const Request& request) {
-  if (request.backward) {
-    return run_warps(&Kernels::spatial_attention_bwd, p,
-                     p.rows * ceil_div<Index>(p.key_size, kBandColumns), request);
-  }
-  run_warps(&Kernels::spatial_attention_scores_fwd, p,
-            p.rows * ceil_div<Index>(p.cells, kWarpCells), request);
-  return run_warps(&Kernels::spatial_attention_softmax_fwd, p, p.rows, request);
-}
-
-inline bool run(const ContextOf<void>& p, const Request& request) {
-  const Index by_units = ceil_div<Index>(4 * p.hidden, kWarpUnits);
-  if (!request.backward)
-    return run_warps(&Kernels::spatial_attention_context_fwd, p, p.rows * by_units, request);
-  const Index by_cells = p.values ? ceil_div<Index>(p.grid_rows * p.grid_cols, kWarpCells) : 0;
-  return run_warps(&Kernels::spatial_attention_context_bwd, p, p.rows * (by_units + by_cells),
-                   request);
-}
-
-inline bool run(const MemoryGradientsOf<void>& p, const Request& request) {
-  const Index parts = ceil_div<Index>(p.key_size, kWarpUnits) +
-                      (p.d_values ? ceil_div<Index>(p.value_size, kWarpUnits) : 0);
-  return run_warps(&Kernels::spatial_attention_memory_bwd, p, p.images * p.cells * parts, request);
-}
-
-inline bool run(const DecoderCellOf<void>& p, const Request& request) {
-  return run_warps(request.backward ? &Kernels::word_loop_cell_bwd : &Kernels::word_loop_cell_fwd,
-                   p, ceil_div<Index>(p.rows * p.hidden, kWarpUnits), request);
-}
+// kernels.cu defines this once for each precision.
+template <Precision P>
+Launchers list_launchers();
 
 }  // namespace gridlstm::cuda

@@ -1,53 +1,44 @@
 // gridlstm._cuda: the Python bindings. They take addresses and sizes, and trust them;
 // gridlstm/_backends/cuda.py is the only caller that launches.
+#include <map>
+
 #include "../common/keywords.h"
 #include "launch.h"
 
 namespace gridlstm::cuda {
 namespace {
 
-Precision precision_named(const std::string& name) {
-  if (name == "float32") return Precision::kFloat32;
-  if (name == "tf32") return Precision::kTf32;
-  if (name == "float16") return Precision::kFloat16;
-  if (name == "bfloat16") return Precision::kBfloat16;
-  throw py::value_error("there is no precision named " + name);
+const Launchers& launchers_in(const std::string& precision) {
+  static const std::map<std::string, Launchers> by_precision = {
+      {"float32", list_launchers<Precision::kFloat32>()},
+      {"tf32", list_launchers<Precision::kTf32>()},
+      {"float16", list_launchers<Precision::kFloat16>()},
+      {"bfloat16", list_launchers<Precision::kBfloat16>()}};
+  const auto entry = by_precision.find(precision);
+  if (entry == by_precision.end())
+    throw py::value_error("there is no precision named " + precision);
+  return entry->second;
 }
 
-void read_argument(const py::kwargs& given, SweepLaunch& p) {
-  read_problem(given, p.p), GRIDLSTM_READ(arrivals), GRIDLSTM_READ(h_states);
-}
-
-void read_argument(const py::kwargs& given, ScanLaunch& p) {
-  read_problem(given, p.p), GRIDLSTM_READ(arrivals);
-}
-
-template <typename Problem>
-void read_argument(const py::kwargs& given, Problem& p) {
-  read_problem(given, p);
-}
-
-template <typename Argument>
-bool launch(const std::string& precision, bool backward, bool may_persist, int device,
-            std::uintptr_t stream, const py::kwargs& given) {
-  Argument argument{};
-  read_argument(given, argument);
-  const Request request{precision_named(precision), backward, may_persist, device,
-                        reinterpret_cast<cudaStream_t>(stream)};
+bool launch(const Launcher& launcher, const Keywords& keywords, const Request& request) {
+  AnyParams params;
+  launcher.read(keywords, params);
   const py::gil_scoped_release unlocked;
-  return run(argument, request);
+  return launcher.run(params, request);
 }
 
-// The plan that a problem gets on a device with the given properties, and each block's share.
+// The plan that a sweep (axes = 2) or a scan (axes = 1) gets on a device with the given properties,
+// and each block's share.
 py::dict describe_plan(const std::string& precision, bool backward, bool may_persist,
-                       const py::kwargs& given) {
-  Problem p{{backward, 0, 0, 0, element_bytes(precision_named(precision))}, 0, 0, 0, 0};
+                       const py::kwargs& arguments) {
+  const PythonKeywords keywords(arguments);
+  const char* name = keywords.get<int>("axes") == 1 ? "sentinel_lstm" : "grid_lstm";
+  const Launcher& launcher = find_kernel(launchers_in(precision), name, keywords);
+  RecurrenceSizes p;
+  p.tiling = launcher.recurrence.tiling(backward, keywords.get<Index>("hidden"));
   GRIDLSTM_READ(directions), GRIDLSTM_READ(samples), GRIDLSTM_READ(rows), GRIDLSTM_READ(cols);
-  read(given, "axes", p.tiling.axes);
-  read(given, "gates", p.tiling.gates), read(given, "hidden", p.tiling.hidden);
-  Device device;
-  read(given, "multiprocessors", device.multiprocessors);
-  read(given, "shared_bytes", device.shared_bytes), read(given, "cooperative", device.cooperative);
+  const Device device{keywords.get<int>("multiprocessors"), keywords.get<int>("shared_bytes"),
+                      keywords.get<bool>("cooperative")};
 
   const Plan plan = make_plan(p, device, may_persist);
   p.tiling.shape = plan.shape;
@@ -74,15 +65,23 @@ py::dict describe_plan(const std::string& precision, bool backward, bool may_per
 }  // namespace gridlstm::cuda
 
 PYBIND11_MODULE(_cuda, module) {
+  using namespace gridlstm;
   using namespace gridlstm::cuda;
-  module.def("grid_lstm", &launch<SweepLaunch>);
-  module.def("sentinel_lstm", &launch<ScanLaunch>);
-  module.def("adaptive_attention", &launch<gridlstm::AttentionOf<void>>);
-  module.def("spatial_attention", &launch<gridlstm::SpatialAttentionOf<void>>);
-  module.def("spatial_attention_context", &launch<gridlstm::ContextOf<void>>);
-  module.def("spatial_attention_memory", &launch<gridlstm::MemoryGradientsOf<void>>);
-  module.def("word_loop_cell", &launch<gridlstm::DecoderCellOf<void>>);
-  module.def("probe", &probe);
+  // Every op has float32 kernels, and each name becomes a function.
+  const Launchers& launchers = launchers_in("float32");
+  for (const std::string& name : names_of(launchers)) {
+    module.def(
+        name.c_str(), [name](const std::string& precision, bool backward, bool may_persist,
+                             int device, std::uintptr_t stream, const py::kwargs& arguments) {
+          const PythonKeywords keywords(arguments);
+          return launch(find_kernel(launchers_in(precision), name, keywords), keywords,
+                        {backward, may_persist, device, reinterpret_cast<cudaStream_t>(stream)});
+        });
+  }
+  const auto is_recurrence = [](const Launcher& launcher) { return launcher.recurrence.axes > 0; };
+  const void* kernel =
+      std::find_if(launchers.begin(), launchers.end(), is_recurrence)->recurrence.forward[0];
+  module.def("probe", [kernel](int device) { probe(kernel, device); });
   module.def("describe_plan", &describe_plan);
   module.def("alpha_parts", &alpha_parts);
   module.attr("HIDDEN_MULTIPLE") = kHiddenMultiple;

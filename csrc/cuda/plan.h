@@ -1,4 +1,4 @@
-// The launch plan: a pure function of the problem and of the device's properties.
+// Plans a recurrence's launch, as a pure function of its sizes and of the device's properties.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 namespace gridlstm::cuda {
 
-struct Problem {
+struct RecurrenceSizes {
   Tiling tiling;
   Index directions, samples, rows, cols;
 };
@@ -20,7 +20,7 @@ struct Device {
 };
 
 // The bytes that all blocks' operands take through L2, if no row is zero.
-inline Index operand_bytes(const Problem& p, const Plan& plan) {
+inline Index operand_bytes(const RecurrenceSizes& p, const Plan& plan) {
   const Tiling tiling = p.tiling.in_shape(plan.shape);
   return p.directions * p.samples * p.rows * p.cols * tiling.tiles() * tiling.depth_bytes();
 }
@@ -33,7 +33,7 @@ inline Index round_count(const Plan& plan, Index rows) {
 
 // Only ranks the plans, so a poor constant costs time and never correctness. The constants are in
 // clock cycles, and none is fitted to timings.
-inline double estimated_cycles(const Problem& p, const Plan& plan, const Device& device) {
+inline double estimated_cycles(const RecurrenceSizes& p, const Plan& plan, const Device& device) {
   const Tiling tiling = p.tiling.in_shape(plan.shape);
   // The stall counts in the bfloat16 kernels for sm_90, which docs/gpu-resources.md lists: of a
   // chunk, and of the rest of a round, which finds the rows, exchanges the sums and runs the gates.
@@ -70,8 +70,8 @@ inline double estimated_cycles(const Problem& p, const Plan& plan, const Device&
 
 // Each block keeps `tiles` tiles of the weights for all steps. A block group's blocks wait for each
 // other, so all blocks must be resident at once, and there is at most one for each multiprocessor.
-inline std::optional<Plan> plan_persistent(const Problem& p, const Device& device, int shape,
-                                           int warps, int tiles) {
+inline std::optional<Plan> plan_persistent(const RecurrenceSizes& p, const Device& device,
+                                           int shape, int warps, int tiles) {
   const Tiling tiling = p.tiling.in_shape(shape);
   const int slices = ceil_div(tiling.tiles(), tiles), directions = static_cast<int>(p.directions);
   int groups = std::min(device.multiprocessors / slices, kMaxBlockGroups) / directions;
@@ -88,7 +88,7 @@ inline std::optional<Plan> plan_persistent(const Problem& p, const Device& devic
 
 // Each launch reads the weights again, `window` chunks at a time. A block gets enough samples to
 // be worth that reading, or fewer if that fills the device.
-inline Plan plan_stepwise(const Problem& p, const Device& device, int shape, int warps,
+inline Plan plan_stepwise(const RecurrenceSizes& p, const Device& device, int shape, int warps,
                           int window) {
   constexpr Index kRows = 8 * kTileRows;
   const Tiling tiling = p.tiling.in_shape(shape);
@@ -104,7 +104,7 @@ inline Plan plan_stepwise(const Problem& p, const Device& device, int shape, int
 
 // The quickest plan of one launch, or else the quickest that goes by steps. That needs 48 KB of
 // shared memory, which every GPU has.
-inline Plan make_plan(const Problem& p, const Device& device, bool may_persist) {
+inline Plan make_plan(const RecurrenceSizes& p, const Device& device, bool may_persist) {
   std::optional<Plan> best;
   double least = 0;
   const auto consider = [&](const std::optional<Plan>& plan) {

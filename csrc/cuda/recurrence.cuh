@@ -1,6 +1,6 @@
-// The kernel: steps of a recurrence, each a product with an epilogue. A Pass supplies the rest:
+// Runs the steps of a recurrence, each a product with an epilogue. A Pass supplies the rest:
 //
-//   Launch, kPrecision, kTiling, kHasBias, gates(launch), and the problem, p
+//   Launch, kPrecision, kTiling, kHasBias, and the params, p
 //   column(axis, gate, unit)        its row of weight_hh, and its place in the bias
 //   max_rows(step)                  operand rows for each sample, at most
 //   Item(pass, step, axis)          a lane's view of one axis in one step, with
@@ -13,10 +13,11 @@
 //                                   the last step, so they must not write these.
 //     finish(unit, inputs, sums)    the epilogue; all lanes call it together
 //
-// The two shapes of a kernel are compiled apart, and must give the same bits. So an epilogue spells
-// out each `fmaf`, and leaves the compiler no product that it could fuse with a sum.
+// For backward, weight_hh comes transposed, so that the depth is contiguous. An epilogue, like a
+// cell, leaves the compiler no product to fuse with a sum: cells.cuh says why.
 #pragma once
 
+#include "launch.h"
 #include "tile.cuh"
 
 namespace gridlstm::cuda {
@@ -130,7 +131,7 @@ void recurrence_kernel(GRIDLSTM_ARGUMENT(typename Pass::Launch) launch) {
   using Tile = WarpTile<Pass::kPrecision, kBands, kTiling.stages()>;
 
   Tiling tiling = kTiling;
-  tiling.gates = Pass::gates(launch), tiling.hidden = static_cast<int>(launch.p.hidden);
+  tiling.hidden = static_cast<int>(launch.p.hidden);
   const Plan& plan = launch.plan;
   const Share share = plan.share(block_index(), tiling.tiles(), launch.p.samples);
   const Pass pass(launch, share.direction);
@@ -189,6 +190,17 @@ void recurrence_kernel(GRIDLSTM_ARGUMENT(typename Pass::Launch) launch) {
       }
     }
   }
+}
+
+template <typename Forward, typename Backward>
+RecurrenceKernels recurrence_kernels() {
+  const auto address = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
+  constexpr Tiling kTiling = Forward::kTiling;
+  return {kTiling.axes,
+          kTiling.gates,
+          kTiling.element_bytes,
+          {address(&recurrence_kernel<Forward, 0>), address(&recurrence_kernel<Forward, 1>)},
+          {address(&recurrence_kernel<Backward, 0>), address(&recurrence_kernel<Backward, 1>)}};
 }
 
 }  // namespace gridlstm::cuda

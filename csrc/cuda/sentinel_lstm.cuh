@@ -1,18 +1,32 @@
-// The LSTM over sequences, as passes of the recurrence kernel. The gates are i, f, g, o, and the
-// sentinel's if there are five. A step has one operand row a sample, and a tile has 16 units.
+// Runs an LSTM over sequences, with or without the sentinel, as passes of the recurrence kernel. A
+// step has one operand row a sample, and a tile has 16 units.
 //
 // Forward, step t multiplies row t of h_in and writes row t + 1, so nothing that a warp still reads
 // is overwritten. Backward, it multiplies row t + 1 of d_gates and writes row t. A last step, at
 // position -1, takes the gradient of the state that entered.
 #pragma once
 
-#include "saved_gates.cuh"
+#include "../common/sentinel_lstm.h"
+#include "cells.cuh"
+#include "recurrence.cuh"
 
 namespace gridlstm::cuda {
 
-// A lane's sample in one step. Only with four gates may the rows be packed by `starts`.
-template <Precision P, bool MayBePacked>
+// Unlike Python's params, it has no `order`.
+struct ScanLaunch : Schedule {
+  ScanParams<void> p;
+};
+
+inline void read_params(const Keywords& keywords, ScanLaunch& p) {
+  read_params(keywords, p.p), GRIDLSTM_READ(arrivals);
+}
+
+// A lane's sample in one step.
+template <Precision P, typename Cell>
 class ScanItem {
+  static_assert(!Cell::kReadsAlpha, "a scan has no buffer for alpha");
+  static constexpr bool kMayBePacked = !Cell::kHasSentinel;  // by `starts`
+
  public:
   GRIDLSTM_DEVICE int rows() const { return 1; }
 
@@ -32,7 +46,7 @@ class ScanItem {
  protected:
   using Values = Buffer<P>;
 
-  GRIDLSTM_DEVICE ScanItem(const ScanOf<void>& p, int t)
+  GRIDLSTM_DEVICE ScanItem(const ScanParams<void>& p, int t)
       : p(p), H(p.hidden), t(t), first_(start(t)), next_(start(t + 1)), end_(start(t + 2)) {}
 
   GRIDLSTM_DEVICE Index row(int of) const { return packed() ? first_ + of : of * p.steps + t; }
@@ -45,24 +59,24 @@ class ScanItem {
   GRIDLSTM_DEVICE Index offset(int unit) const { return row(sample) * H + unit; }
 
   GRIDLSTM_DEVICE Index gate_offset(int gate, int unit) const {
-    return (row(sample) * p.gate_count + gate) * H + unit;
+    return (row(sample) * Cell::kGates + gate) * H + unit;
   }
 
   // Of h in `states`, with c at H further on.
   GRIDLSTM_DEVICE Index state_offset(int unit) const { return Index{sample} * 2 * H + unit; }
 
-  const ScanOf<void>& p;
+  const ScanParams<void>& p;
   const int H, t;
   int sample;
   int length;  // if packed, it is at most t + 2, which is all that a step needs to know
   bool present;
 
  private:
-  GRIDLSTM_DEVICE bool packed() const { return MayBePacked && p.starts; }
+  GRIDLSTM_DEVICE bool packed() const { return kMayBePacked && p.starts; }
 
   // The shuffle tells the compiler that all lanes agree on what follows from it.
   GRIDLSTM_DEVICE int start(int step) const {
-    if constexpr (!MayBePacked) return 0;
+    if constexpr (!kMayBePacked) return 0;
     Word word[1];
     load_global<true>(word, Floats{p.starts}.at(smaller<Index>(larger(step, 0), p.steps)),
                       packed());
@@ -72,15 +86,13 @@ class ScanItem {
   const int first_, next_, end_;  // if packed: where the rows of this step and the next lie
 };
 
-template <Precision P, int G>
+template <Precision P, typename Cell>
 struct ScanForward {
-  static_assert(G == 4 || G == 5, "an LSTM has four gates, and five with the sentinel's");
+  static constexpr int G = Cell::kGates;
   using Launch = ScanLaunch;
   static constexpr Precision kPrecision = P;
   static constexpr Tiling kTiling{false, 1, G, 0, element_bytes(P)};
   static constexpr bool kHasBias = true;
-
-  static GRIDLSTM_DEVICE int gates(const Launch&) { return G; }
 
   GRIDLSTM_DEVICE ScanForward(const Launch& launch, int /*direction*/) : p(launch.p) {}
 
@@ -90,8 +102,8 @@ struct ScanForward {
 
   GRIDLSTM_DEVICE int max_rows(int /*step*/) const { return 1; }
 
-  class Item : public ScanItem<P, G == 4> {
-    using Base = ScanItem<P, G == 4>;
+  class Item : public ScanItem<P, Cell> {
+    using Base = ScanItem<P, Cell>;
     using Base::H, Base::length, Base::p, Base::present, Base::sample, Base::t;
     using typename Base::Values;
 
@@ -129,44 +141,36 @@ struct ScanForward {
       in.c.unpack(c);
       GRIDLSTM_UNROLL
       for (int u = 0; u < kQuadUnits; ++u) {
-        GRIDLSTM_UNROLL
-        for (int gate = 0; gate < G; ++gate) {
-          gates[gate][u] = gate == 2 ? tanh(gates[gate][u]) : sigmoid(gates[gate][u]);
-        }
-        c[u] = fmaf(gates[1][u], c[u], gates[0][u] * gates[2][u]);
-        const float tanh_c = tanh(c[u]);
-        h[u] = live ? gates[3][u] * tanh_c : 0.0f;
-        s[u] = live ? gates[G - 1][u] * tanh_c : 0.0f;
+        const CellOutputs outputs = forward_unit<Cell>(gates, u, c[u]);
+        c[u] = outputs.c;
+        h[u] = live ? outputs.h : 0.0f;
+        s[u] = live ? outputs.s : 0.0f;
       }
       if (this->has_next_row(sample)) Values{p.h_in}.store(this->next_row(sample) * H + unit, h);
       Values{p.h}.store(out, h);
-      if constexpr (G == 5) Values{p.s}.store(out, s);
+      if constexpr (Cell::kHasSentinel) Values{p.s}.store(out, s);
       if (t + 1 == length) Floats{p.states}.store(state, h);
       if (live) Floats{p.states}.store(state + H, c);
       if (p.c_in) {
         Floats{p.c_in}.store(out, in.c);
         GRIDLSTM_UNROLL
         for (int gate = 0; gate < G; ++gate) {
-          save_gate(Values{p.gates}, this->gate_offset(gate, unit), gates[gate], gate == 2);
+          save_gate<Cell>(Values{p.gates}, this->gate_offset(gate, unit), gates, gate);
         }
       }
     }
   };
 
-  const ScanOf<void>& p;
+  const ScanParams<void>& p;
 };
 
-// The number of gates only sets the depth here, so one kernel serves both.
-template <Precision P>
+template <Precision P, typename Cell>
 struct ScanBackward {
+  static constexpr int G = Cell::kGates;
   using Launch = ScanLaunch;
   static constexpr Precision kPrecision = P;
-  static constexpr Tiling kTiling{true, 1, 0, 0, element_bytes(P)};
+  static constexpr Tiling kTiling{true, 1, G, 0, element_bytes(P)};
   static constexpr bool kHasBias = false;
-
-  static GRIDLSTM_DEVICE int gates(const Launch& launch) {
-    return static_cast<int>(launch.p.gate_count);
-  }
 
   GRIDLSTM_DEVICE ScanBackward(const Launch& launch, int /*direction*/) : p(launch.p) {}
 
@@ -174,13 +178,13 @@ struct ScanBackward {
 
   GRIDLSTM_DEVICE int max_rows(int /*step*/) const { return 1; }
 
-  class Item : public ScanItem<P, true> {
-    using Base = ScanItem<P, true>;
+  class Item : public ScanItem<P, Cell> {
+    using Base = ScanItem<P, Cell>;
     using Base::H, Base::length, Base::p, Base::present, Base::t, typename Base::Values;
 
    public:
     struct Inputs {
-      Packed<P> gates[5], d_h_out, d_s;
+      Packed<P> gates[G], d_h_out, d_s;
       PackedFloats c_in, d_h, d_c;
     };
 
@@ -198,16 +202,15 @@ struct ScanBackward {
       const bool exists = present && unit < H, wanted = exists && t >= 0 && t < length;
       Inputs in;
       GRIDLSTM_UNROLL
-      for (int gate = 0; gate < 5; ++gate) {
-        in.gates[gate] =
-            Values{p.gates}.packed(this->gate_offset(gate, unit), wanted && gate < p.gate_count);
+      for (int gate = 0; gate < G; ++gate) {
+        in.gates[gate] = Values{p.gates}.packed(this->gate_offset(gate, unit), wanted);
       }
       in.c_in = Floats{p.c_in}.packed(out, wanted);
       // At a sample's last step the product is zero, and `states` has the gradient of its h.
       in.d_h = Floats{p.states}.packed(state, exists && t + 1 == length);
       in.d_c = Floats{p.states}.packed(state + H, wanted);
       in.d_h_out = Values{p.d_h}.packed(out, wanted && p.d_h);
-      in.d_s = Values{p.d_s}.packed(out, wanted && p.d_s);
+      if constexpr (Cell::kHasSentinel) in.d_s = Values{p.d_s}.packed(out, wanted && p.d_s);
       return in;
     }
 
@@ -224,33 +227,48 @@ struct ScanBackward {
    private:
     GRIDLSTM_DEVICE void cell_backward(int unit, const Inputs& in, Quad& d_h) const {
       const bool live = t < length;
-      Quad gates[5], c_in, d_c, d_s;
-      GRIDLSTM_UNROLL
-      for (int gate = 0; gate < 5; ++gate) restore_gate(in.gates[gate], gates[gate], gate == 2);
-      in.c_in.unpack(c_in), in.d_c.unpack(d_c), in.d_s.unpack(d_s), in.d_h_out.add_to(d_h);
+      Quad gates[G], c_in, d_c, d_s = {};
+      restore_gates<Cell>(gates, in.gates);
+      in.c_in.unpack(c_in), in.d_c.unpack(d_c), in.d_h_out.add_to(d_h);
+      if constexpr (Cell::kHasSentinel) in.d_s.unpack(d_s);
       GRIDLSTM_UNROLL
       for (int u = 0; u < kQuadUnits; ++u) {
-        const float i = gates[0][u], f = gates[1][u], g = gates[2][u], o = gates[3][u];
-        const float tanh_c = tanh(fmaf(f, c_in[u], i * g)), fifth = gates[4][u];
-        const float dh = live ? d_h[u] * o : 0.0f;
-        const float dc = fmaf(fmaf(d_s[u], fifth, dh), tanh_slope(tanh_c), d_c[u]);
-        gates[0][u] = dc * i * g * (1.0f - i);
-        gates[1][u] = dc * f * c_in[u] * (1.0f - f);
-        gates[2][u] = dc * i * tanh_slope(g);
-        gates[3][u] = dh * tanh_c * (1.0f - o);
-        gates[4][u] = d_s[u] * fifth * tanh_c * (1.0f - fifth);
-        d_c[u] = dc * f;
+        d_c[u] = backward_unit<Cell>(gates, u, c_in[u], {live ? d_h[u] : 0.0f, d_c[u], d_s[u]}).c;
       }
       GRIDLSTM_UNROLL
-      for (int gate = 0; gate < 5; ++gate) {
-        if (gate < p.gate_count)
-          Values{p.d_gates}.store(this->gate_offset(gate, unit), gates[gate]);
+      for (int gate = 0; gate < G; ++gate) {
+        Values{p.d_gates}.store(this->gate_offset(gate, unit), gates[gate]);
       }
       if (live) Floats{p.states}.store(this->state_offset(unit) + H, d_c);
     }
   };
 
-  const ScanOf<void>& p;
+  const ScanParams<void>& p;
 };
+
+template <Precision P, typename Cell>
+RecurrenceKernels scan_kernels() {
+  return recurrence_kernels<ScanForward<P, Cell>, ScanBackward<P, Cell>>();
+}
+
+template <Precision P, typename Cell>
+bool launch_scan(const ScanLaunch& launch, const Request& request) {
+  const ScanParams<void>& p = launch.p;
+  const RecurrenceKernels kernels = scan_kernels<P, Cell>();
+  const Tiling tiling = kernels.tiling(request.backward, p.hidden);
+  return run_recurrence(launch, {tiling, 1, p.samples, 1, p.steps}, kernels, request);
+}
+
+template <Precision P, typename Cell>
+void add_scan(Launchers& launchers) {
+  add_launcher<ScanLaunch, launch_scan<P, Cell>>(launchers, "sentinel_lstm", Cell::kName,
+                                                 scan_kernels<P, Cell>());
+}
+
+template <Precision P>
+void add_sentinel_lstm(Launchers& launchers) {
+  add_scan<P, LstmCell>(launchers);
+  add_scan<P, SentinelCell>(launchers);
+}
 
 }  // namespace gridlstm::cuda

@@ -8,9 +8,12 @@
 #include <cfloat>
 #include <cmath>
 
+#include "../common/spatial_attention.h"
 #include "warp.cuh"
 
 namespace gridlstm::cuda {
+
+constexpr int kWarpCells = 4;  // whose scores one warp takes
 
 // For the kWarpCells rows of `rows` from `first` on, of which `count` exist, sums term(value, u)
 // over each row's `width` units. Lane i returns the sum of row i. terms(unit) loads what the rows
@@ -67,8 +70,8 @@ GRIDLSTM_DEVICE void add_weighted(Quad& sum, Index count, const Load& load) {
 
 // Equation 17. A warp takes kWarpCells cells of one caption.
 template <Precision P>
-GRIDLSTM_KERNEL(kAttentionWarps, 4)
-void spatial_attention_scores_fwd_kernel(GRIDLSTM_ARGUMENT(SpatialAttentionOf<void>) p) {
+GRIDLSTM_KERNEL(kBlockWarps, 4)
+void spatial_attention_scores_fwd_kernel(GRIDLSTM_ARGUMENT(AttentionWeightsParams<void>) p) {
   using Values = Buffer<P, true>;
   const Index parts = ceil_div<Index>(p.cells, kWarpCells), row = warp_in_grid() / parts;
   if (row >= p.rows) return;
@@ -88,8 +91,8 @@ void spatial_attention_scores_fwd_kernel(GRIDLSTM_ARGUMENT(SpatialAttentionOf<vo
 
 // Equation 18. A warp takes one caption.
 template <Precision>
-GRIDLSTM_KERNEL(kAttentionWarps, 4)
-void spatial_attention_softmax_fwd_kernel(GRIDLSTM_ARGUMENT(SpatialAttentionOf<void>) p) {
+GRIDLSTM_KERNEL(kBlockWarps, 4)
+void spatial_attention_softmax_fwd_kernel(GRIDLSTM_ARGUMENT(AttentionWeightsParams<void>) p) {
   if (warp_in_grid() >= p.rows) return;
   const Index end = (warp_in_grid() + 1) * p.cells,
               first = end - p.cells + thread_index() % kWarpLanes;
@@ -107,8 +110,8 @@ void spatial_attention_softmax_fwd_kernel(GRIDLSTM_ARGUMENT(SpatialAttentionOf<v
 // Back through the softmax and both tanhs, to the query. A warp takes kBandColumns units of one
 // caption. Four lanes cover the units, and the eight groups of four share out the cells.
 template <Precision P>
-GRIDLSTM_KERNEL(kAttentionWarps, 3)
-void spatial_attention_bwd_kernel(GRIDLSTM_ARGUMENT(SpatialAttentionOf<void>) p) {
+GRIDLSTM_KERNEL(kBlockWarps, 3)
+void spatial_attention_bwd_kernel(GRIDLSTM_ARGUMENT(AttentionWeightsParams<void>) p) {
   using Values = Buffer<P, true>;
   constexpr int kGroups = kWarpLanes / 4;
   const Index N = p.cells, A = p.key_size, bands = ceil_div<Index>(A, kBandColumns);
@@ -157,7 +160,7 @@ void spatial_attention_bwd_kernel(GRIDLSTM_ARGUMENT(SpatialAttentionOf<void>) p)
 
 // A lane's four units of one caption's context. Its warp takes kWarpUnits of them.
 struct ContextLane {
-  GRIDLSTM_DEVICE explicit ContextLane(const ContextOf<void>& p)
+  GRIDLSTM_DEVICE explicit ContextLane(const ContextParams<void>& p)
       : p(p),
         N(p.grid_rows * p.grid_cols),
         E(4 * p.hidden),
@@ -189,14 +192,14 @@ struct ContextLane {
     return sum_lanes(sum) * fast_reciprocal(4.0f * p.norm_hidden);
   }
 
-  const ContextOf<void>& p;
+  const ContextParams<void>& p;
   const Index N, E, parts, row, first_unit, unit;
 };
 
 // Every warp of a caption finds the LayerNorm's statistics for itself.
 template <Precision P>
-GRIDLSTM_KERNEL(kAttentionWarps, 4)
-void spatial_attention_context_fwd_kernel(GRIDLSTM_ARGUMENT(ContextOf<void>) p) {
+GRIDLSTM_KERNEL(kBlockWarps, 4)
+void spatial_attention_context_fwd_kernel(GRIDLSTM_ARGUMENT(ContextParams<void>) p) {
   using Values = Buffer<P, true>;
   const ContextLane own(p);
   if (own.row >= p.rows) return;
@@ -248,8 +251,8 @@ void spatial_attention_context_fwd_kernel(GRIDLSTM_ARGUMENT(ContextOf<void>) p) 
 // The first warps go back through the LayerNorm to the states, as laid out forward. Each of the
 // others adds the values' share to the gradient of alpha, for kWarpCells cells of one caption.
 template <Precision P>
-GRIDLSTM_KERNEL(kAttentionWarps, 4)
-void spatial_attention_context_bwd_kernel(GRIDLSTM_ARGUMENT(ContextOf<void>) p) {
+GRIDLSTM_KERNEL(kBlockWarps, 4)
+void spatial_attention_context_bwd_kernel(GRIDLSTM_ARGUMENT(ContextParams<void>) p) {
   using Values = Buffer<P, true>;
   const ContextLane own(p);
   const Index N = own.N, E = own.E;
@@ -308,8 +311,8 @@ void spatial_attention_context_bwd_kernel(GRIDLSTM_ARGUMENT(ContextOf<void>) p) 
 // A warp takes kWarpUnits of one cell's key or value through all of its image's queries, so it owns
 // every sum.
 template <Precision P>
-GRIDLSTM_KERNEL(kAttentionWarps, 4)
-void spatial_attention_memory_bwd_kernel(GRIDLSTM_ARGUMENT(MemoryGradientsOf<void>) p) {
+GRIDLSTM_KERNEL(kBlockWarps, 4)
+void spatial_attention_memory_bwd_kernel(GRIDLSTM_ARGUMENT(MemoryGradientsParams<void>) p) {
   using Values = Buffer<P, true>;
   const Index key_parts = ceil_div<Index>(p.key_size, kWarpUnits);
   const Index parts = key_parts + (p.d_values ? ceil_div<Index>(p.value_size, kWarpUnits) : 0);
@@ -346,6 +349,45 @@ void spatial_attention_memory_bwd_kernel(GRIDLSTM_ARGUMENT(MemoryGradientsOf<voi
   });
   Floats{p.d_keys}.store(cell * width + unit, total);
   Floats{p.d_weight}.store(cell * width + unit, d_weight);
+}
+
+template <Precision P>
+bool launch_attention_weights(const AttentionWeightsParams<void>& p, const Request& request) {
+  if (request.backward) {
+    const Index bands = ceil_div<Index>(p.key_size, kBandColumns);
+    return launch_warps(&spatial_attention_bwd_kernel<P>, p, p.rows * bands, request);
+  }
+  const Index parts = ceil_div<Index>(p.cells, kWarpCells);
+  launch_warps(&spatial_attention_scores_fwd_kernel<P>, p, p.rows * parts, request);
+  return launch_warps(&spatial_attention_softmax_fwd_kernel<P>, p, p.rows, request);
+}
+
+template <Precision P>
+bool launch_context(const ContextParams<void>& p, const Request& request) {
+  const Index by_units = ceil_div<Index>(4 * p.hidden, kWarpUnits);
+  if (!request.backward) {
+    return launch_warps(&spatial_attention_context_fwd_kernel<P>, p, p.rows * by_units, request);
+  }
+  const Index by_cells = p.values ? ceil_div<Index>(p.grid_rows * p.grid_cols, kWarpCells) : 0;
+  return launch_warps(&spatial_attention_context_bwd_kernel<P>, p, p.rows * (by_units + by_cells),
+                      request);
+}
+
+template <Precision P>
+bool launch_memory_gradients(const MemoryGradientsParams<void>& p, const Request& request) {
+  const Index parts = ceil_div<Index>(p.key_size, kWarpUnits) +
+                      (p.d_values ? ceil_div<Index>(p.value_size, kWarpUnits) : 0);
+  return launch_warps(&spatial_attention_memory_bwd_kernel<P>, p, p.images * p.cells * parts,
+                      request);
+}
+
+template <Precision P>
+void add_spatial_attention(Launchers& launchers) {
+  add_launcher<AttentionWeightsParams<void>, launch_attention_weights<P>>(launchers,
+                                                                          "spatial_attention");
+  add_launcher<ContextParams<void>, launch_context<P>>(launchers, "spatial_attention_context");
+  add_launcher<MemoryGradientsParams<void>, launch_memory_gradients<P>>(launchers,
+                                                                        "spatial_attention_memory");
 }
 
 }  // namespace gridlstm::cuda

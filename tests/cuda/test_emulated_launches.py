@@ -4,7 +4,7 @@ import pytest
 
 from gridlstm.functional import sentinel_lstm
 from support.compare import MODES, assert_matches_equations
-from support.emulation import H100, SMALL, Emulated
+from support.emulation import H100, SMALL, Emulated, load
 from support.problems import (
     EVERY_EXTRA,
     attention_problem,
@@ -86,9 +86,9 @@ def test_without_a_cooperative_launch_it_goes_by_diagonals(limit):
 def test_a_scan_without_block_groups(mode, gpu, H, plan):
     target = Emulated(properties=gpu)
     assert_matches_equations("sentinel_lstm", lstm_problem(35, 2, 5, H), target, mode)
-    for found in target.plans:
-        assert {key: found[key] for key in plan} == plan
-        assert found["single"] or found["windows"] > 1
+    for taken in target.plans:
+        assert {key: taken[key] for key in plan} == plan
+        assert taken["single"] or taken["windows"] > 1
 
 
 @every_mode
@@ -127,3 +127,24 @@ def test_the_full_models_scores_fill_an_h100_twice():
     with target.active():
         spatial_attention(**word_problem(10, 50, 14, 14, 512, 2, SOFT))
     assert target.blocks["spatial_attention", False] == 613 >= 2 * H100["multiprocessors"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "axes", "cell", "accepted"),
+    [
+        ("grid_lstm", 2, "gru", "'lstm' or 'attention'"),
+        ("grid_lstm", 2, "sentinel", "'lstm' or 'attention'"),
+        ("sentinel_lstm", 1, "attention", "'lstm' or 'sentinel'"),
+    ],
+)
+def test_a_wrong_cell_is_refused_with_the_right_ones(kernel, axes, cell, accepted):
+    module, message = load()[0], f"cell of {kernel} must be {accepted}; got '{cell}'"
+    with pytest.raises(ValueError, match=message):
+        getattr(module, kernel)("float32", False, True, 0, 0, cell=cell)
+    with pytest.raises(ValueError, match=message):
+        module.describe_plan("float32", False, True, cell=cell, axes=axes)
+
+
+def test_a_kernel_without_products_is_refused_in_tf32():
+    with pytest.raises(ValueError, match="word_loop_cell has no kernel in this precision"):
+        load()[0].word_loop_cell("tf32", False, True, 0, 0)

@@ -39,7 +39,7 @@ def compiled(arch, **options):
 )
 def test_the_machine_code(arch):
     kernels = compiled(arch)
-    assert len(kernels) == 7 * 2 * 4 + 11 * 3  # only the recurrences have shapes and a TF32 mode
+    assert len(kernels) == 8 * 2 * 4 + 11 * 3  # only the recurrences have shapes and a TF32 mode
     for key, kernel in kernels.items():
         names = {instruction.name for instruction in kernel["code"]}
 
@@ -73,11 +73,11 @@ def test_no_product_loop_computes_its_addresses_again(arch):
 @pytest.mark.parametrize(
     ("name", "products", "most"),
     [
-        ("GridForward2/0", 16, 45),
-        ("GridBackward2/1", 16, 45),
-        ("GridBackward4/1", 16, 45),
-        ("GridForward4/0", 32, 65),
-        ("GridForward2/1", 32, 65),
+        ("GridForward<AttentionCell>/0", 16, 45),
+        ("GridBackward<AttentionCell>/1", 16, 45),
+        ("GridBackward<LstmCell>/1", 16, 45),
+        ("GridForward<LstmCell>/0", 32, 65),
+        ("GridForward<AttentionCell>/1", 32, 65),
     ],
 )
 def test_a_sweeps_chunk_takes_the_documented_instructions(arch, name, products, most):

@@ -12,13 +12,13 @@ from support.compare import MODES
 from support.emulation import A100, H100, RTX_4090
 
 GPUS = {"A100": A100, "H100": H100, "RTX4090": RTX_4090}
-NAMES = ("directions", "samples", "rows", "cols", "hidden", "gates", "axes")
+NAMES = ("directions", "samples", "rows", "cols", "hidden", "cell", "axes")
 PAPER = [
-    (4, 50, 7, 7, 128, 4, 2),
-    (4, 50, 14, 14, 256, 4, 2),
-    (1, 50, 7, 7, 128, 2, 2),
-    (1, 50, 14, 14, 256, 2, 2),
-    (1, 80, 1, 18, 512, 5, 1),
+    (4, 50, 7, 7, 128, "lstm", 2),
+    (4, 50, 14, 14, 256, "lstm", 2),
+    (1, 50, 7, 7, 128, "attention", 2),
+    (1, 50, 14, 14, 256, "attention", 2),
+    (1, 80, 1, 18, 512, "sentinel", 1),
 ]
 
 
@@ -34,10 +34,10 @@ def random_sizes(count):
         return int(most ** rng.random())
 
     for _ in range(count):
-        gates = rng.choice((2, 4))
-        directions = rng.randint(1, 4) if gates == 4 else 1
-        yield directions, spread(300), spread(200), spread(200), 8 * spread(200), gates, 2
-        yield 1, spread(300), 1, spread(200), 8 * spread(200), rng.choice((4, 5)), 1
+        cell = rng.choice(("attention", "lstm"))
+        directions = rng.randint(1, 4) if cell == "lstm" else 1
+        yield directions, spread(300), spread(200), spread(200), 8 * spread(200), cell, 2
+        yield 1, spread(300), 1, spread(200), 8 * spread(200), rng.choice(("lstm", "sentinel")), 1
 
 
 def assert_tiles(pieces, total):
@@ -100,7 +100,7 @@ def test_the_papers_sizes_are_persistent_in_float32_on_an_h100():
 def test_the_full_models_attention_grid_is_a_few_chunks_a_warp(backward, chunks):
     """A warp takes so many chunks a round, and fewer captions take fewer rounds."""
     for captions, rounds in ((5, 1), (50, 2)):
-        plan = plan_for((1, captions, 14, 14, 256, 2, 2), H100, "bfloat16", backward)
+        plan = plan_for((1, captions, 14, 14, 256, "attention", 2), H100, "bfloat16", backward)
         assert (plan["chunks"], plan["most_rounds"]) == (chunks, rounds)
 
 
@@ -117,7 +117,7 @@ def test_two_tiles_share_each_operand_at_the_papers_size(gpu):
 
 
 def test_no_hidden_size_is_refused():
-    sizes = (4, 3, 5, 5, 16384, 4, 2)
+    sizes = (4, 3, 5, 5, 16384, "lstm", 2)
     assert_sound(plan_for(sizes, RTX_4090, "float32", True), sizes, RTX_4090)
 
 
@@ -132,9 +132,9 @@ def test_the_first_use_checks_the_kernels_that_the_papers_sizes_take(gpu, mode, 
         sizes
         for w in first_use.workloads("cuda")
         for sizes in [
-            (w.directions, w.images, w.rows, w.cols, w.hidden_size, 4, 2),
-            (1, w.captions, w.rows, w.cols, w.hidden_size, 2, 2),
-            (1, w.captions, 1, w.words, w.hidden_size, 5, 1),
+            (w.directions, w.images, w.rows, w.cols, w.hidden_size, "lstm", 2),
+            (1, w.captions, w.rows, w.cols, w.hidden_size, "attention", 2),
+            (1, w.captions, 1, w.words, w.hidden_size, "sentinel", 1),
         ]
     ]
     assert kernels(PAPER) <= kernels(checked)

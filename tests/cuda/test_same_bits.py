@@ -22,9 +22,9 @@ from support.problems import (
 # The hidden sizes end inside a tile and inside a quarter, and are deep enough for windows.
 GRID = {"directions": 1, "samples": 17, "rows": 2, "cols": 2, "hidden": 72, "axes": 2}
 CASES = {
-    "grid_lstm": (grid_problem(17, 2, 2, 4, 72, 1, extras=EVERY_EXTRA), GRID | {"gates": 4}),
-    "attention_grid_lstm": (attention_problem(17, 1, 2, 2, 72), GRID | {"gates": 2}),
-    "sentinel_lstm": (lstm_problem(35, 2, 4, 136), scan_as_grid(35, 2, 136, 5)),
+    "grid_lstm": (grid_problem(17, 2, 2, 4, 72, 1, extras=EVERY_EXTRA), GRID | {"cell": "lstm"}),
+    "attention_grid_lstm": (attention_problem(17, 1, 2, 2, 72), GRID | {"cell": "attention"}),
+    "sentinel_lstm": (lstm_problem(35, 2, 4, 136), scan_as_grid(35, 2, 136, "sentinel")),
 }
 
 

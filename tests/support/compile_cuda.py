@@ -33,15 +33,15 @@ def _cuobjdump(*arguments):
 
 
 def _by_kernel(text):
-    """cuobjdump's output, by names like "ScanForward5/0", with the shape, or "NAME_kernel"."""
-    found, pieces = {}, re.split(r"Function\W+(\w+)", text)[1:]
+    """Splits cuobjdump's output, by names like "ScanForward<LstmCell>/0" or "NAME_kernel"."""
+    bodies, pieces = {}, re.split(r"Function\W+(\w+)", text)[1:]
     for symbol, body in zip(pieces[::2], pieces[1::2], strict=True):
-        if step := re.search(r"\d((?:Grid|Scan)(?:Forward|Backward))", symbol):
-            *gates, shape = re.findall(r"Li(\d)E", symbol)
-            found[f"{step[1]}{''.join(gates)}/{shape}"] = body
+        if "recurrence_kernel" in symbol:
+            parts = re.search(r"\d([A-Za-z]+ward)I.*\d([A-Za-z]+Cell)E.*Li(\d)E", symbol)
+            bodies["{}<{}>/{}".format(*parts.groups())] = body  # the pass, its cell and its shape
         else:
-            found[re.search(r"(?<=\d)[a-z_]+_kernel", symbol)[0]] = body
-    return found
+            bodies[re.search(r"(?<=\d)[a-z_]+_kernel", symbol)[0]] = body
+    return bodies
 
 
 class Instruction(NamedTuple):
@@ -127,8 +127,8 @@ def print_tables():
 
     print_loops()
 
-    def grid(side, hidden, gates):
-        directions = {"directions": gates if gates == 4 else 1, "axes": 2, "gates": gates}
+    def grid(side, hidden, cell):
+        directions = {"directions": 4 if cell == "lstm" else 1, "axes": 2, "cell": cell}
         return directions | {"samples": 50, "rows": side, "cols": side, "hidden": hidden}
 
     def plan(sizes, gpu, precision, backward):
@@ -138,10 +138,10 @@ def print_tables():
         return text if p["persistent"] else f"{text}, by steps"
 
     problems = {
-        f"{op}, {side}x{side}, hidden {hidden}": grid(side, hidden, gates)
-        for op, gates in (("grid_lstm", 4), ("attention_grid_lstm", 2))
+        f"{op}, {side}x{side}, hidden {hidden}": grid(side, hidden, cell)
+        for op, cell in (("grid_lstm", "lstm"), ("attention_grid_lstm", "attention"))
         for side, hidden in ((7, 128), (14, 256))
-    } | {"sentinel_lstm, hidden 512": scan_as_grid(80, 18, 512, 5)}
+    } | {"sentinel_lstm, hidden 512": scan_as_grid(80, 18, 512, "sentinel")}
     settings = {
         "H100, 16-bit": (H100, "bfloat16"),
         "H100, 32-bit": (H100, "float32"),

@@ -128,10 +128,10 @@ def kernel_count(kind, backward):
     return 1 + ((kind, backward) in [("adaptive_attention", True), ("spatial_attention", False)])
 
 
-def scan_as_grid(samples, steps, hidden, gates):
+def scan_as_grid(samples, steps, hidden, cell):
     """The sizes that `describe_plan` takes."""
     grid = {"directions": 1, "samples": samples, "rows": 1, "cols": steps}
-    return grid | {"hidden": hidden, "gates": gates, "axes": 1}
+    return grid | {"hidden": hidden, "cell": cell, "axes": 1}
 
 
 class EmulatedKernels(CudaKernels):
@@ -167,11 +167,9 @@ class EmulatedKernels(CudaKernels):
             assert launches == kernel_count(kind, backward=mode[1])
             return single
         if kind == "sentinel_lstm":
-            sizes = scan_as_grid(
-                sizes["samples"], sizes["steps"], sizes["hidden"], sizes["gate_count"]
-            )
+            sizes = scan_as_grid(sizes["samples"], sizes["steps"], sizes["hidden"], sizes["cell"])
         else:
-            sizes = sizes | {"axes": 2, "gates": 2 if "alpha" in buffers else 4}
+            sizes = sizes | {"axes": 2}
         assert launches == (1 if single else sizes["rows"] + sizes["cols"] - 1 + mode[1])
         properties = {name: getattr(self.gpu, name) for name in H100}
         plan = self.module.describe_plan(*mode, **sizes, **properties)
