@@ -1,5 +1,5 @@
-// Adaptive attention. Equation numbers are those of "Knowing When to Look: Adaptive Attention via A
-// Visual Sentinel for Image Captioning".
+// Computes adaptive attention. Equation numbers are those of "Knowing When to Look: Adaptive
+// Attention via A Visual Sentinel for Image Captioning".
 //
 // The sentinel is treated as one more region, the last, whose key and value differ for each query.
 // The tanh stays in registers, and backward computes it again.
@@ -19,12 +19,12 @@ struct Query {
       : p(p), row(row), first(row / p.queries * p.regions), count(p.regions + !!p.sentinel) {}
 
   // Region n's row in a buffer of regions, or the sentinel's in a buffer of queries.
-  const Stored* of(Index n, const Stored* regions, const Stored* sentinels, Index width) const {
+  const Stored* row_of(Index n, const Stored* regions, const Stored* sentinels, Index width) const {
     return n < p.regions ? regions + (first + n) * width : sentinels + row * width;
   }
 
-  const Stored* key(Index n) const { return of(n, p.keys, p.sentinel_key, p.key_size); }
-  const Stored* value(Index n) const { return of(n, p.values, p.sentinel, p.value_size); }
+  const Stored* key(Index n) const { return row_of(n, p.keys, p.sentinel_key, p.key_size); }
+  const Stored* value(Index n) const { return row_of(n, p.values, p.sentinel, p.value_size); }
   bool sees(Index n) const { return n == p.regions || !p.mask || p.mask[first + n]; }
 
   const Attention& p;
@@ -43,10 +43,12 @@ inline void attend(const Query& q) {
   softmax(alpha, q.count);
   sum_rows(
       q.count, p.value_size,  // equations 8 and 11; a masked region may hold NaN
-      [&](Index region, Index at, Index n) __attribute__((always_inline)) {
-        return alpha[region] == 0 ? Vec{} : alpha[region] * load(q.value(region) + at, n);
+      [&](Index region, Index unit, Index n) __attribute__((always_inline)) {
+        return alpha[region] == 0 ? Vec{} : alpha[region] * load(q.value(region) + unit, n);
       },
-      [&](Index at, Index n, Vec sum) { store(p.context + q.row * p.value_size + at, sum, n); });
+      [&](Index unit, Index n, Vec sum) {
+        store(p.context + q.row * p.value_size + unit, sum, n);
+      });
 }
 
 // Back through the mixture and the softmax.
@@ -62,8 +64,9 @@ inline void score_gradients(const Query& q) {
     mean += alpha[region] * d_scores[region];
   }
   for (Index n = 0; n < q.count; ++n) d_scores[n] = alpha[n] * (d_scores[n] - mean);
-  for (Index at = 0; p.sentinel && at < E; at += kLanes) {
-    store(p.d_sentinel + q.row * E + at, alpha[p.regions] * load(d_context + at, E - at), E - at);
+  for (Index unit = 0; p.sentinel && unit < E; unit += kLanes) {
+    store(p.d_sentinel + q.row * E + unit, alpha[p.regions] * load(d_context + unit, E - unit),
+          E - unit);
   }
 }
 
@@ -84,25 +87,25 @@ inline void tanh_gradients(const Attention& p, Index image, Index first_unit) {
     const Stored* query = p.query + row * A + first_unit;
     float d_sentinel_key[kAttentionUnits] = {};
     // The sums of one query stand apart, so that a long run of small terms is not rounded away.
-    Vec d_query[kAttentionUnits / kLanes] = {}, own_d_weight[kAttentionUnits / kLanes] = {};
+    Vec d_query[kAttentionUnits / kLanes] = {}, d_weight_of_query[kAttentionUnits / kLanes] = {};
     for (Index region = 0; region < q.count; ++region) {
       const float d_score = p.d_scores[row * q.count + region];
       if (!q.sees(region)) continue;
       const Stored* key = q.key(region) + first_unit;
       float* d_key =
           region < p.regions ? p.d_keys + (q.first + region) * A + first_unit : d_sentinel_key;
-      for_vectors(units, [&](Index at, Index n) __attribute__((always_inline)) {
-        const Vec squashed = tanh(load(key + at, n) + load(query + at, n));
-        const Vec d_sum = d_score * load(weight + at, n) * (1.0f - squashed * squashed);
-        store(d_key + at, load(d_key + at, n) + d_sum, n);
-        d_query[at / kLanes] += d_sum;
-        own_d_weight[at / kLanes] += d_score * squashed;
+      for_vectors(units, [&](Index unit, Index n) __attribute__((always_inline)) {
+        const Vec squashed = tanh(load(key + unit, n) + load(query + unit, n));
+        const Vec d_sum = d_score * load(weight + unit, n) * (1.0f - squashed * squashed);
+        store(d_key + unit, load(d_key + unit, n) + d_sum, n);
+        d_query[unit / kLanes] += d_sum;
+        d_weight_of_query[unit / kLanes] += d_score * squashed;
       });
     }
     if (p.sentinel) copy(p.d_sentinel_key + row * A + first_unit, d_sentinel_key, units);
-    for_vectors(units, [&](Index at, Index n) {
-      store(p.d_query + row * A + first_unit + at, d_query[at / kLanes], n);
-      store(d_weight + at, load(d_weight + at, n) + own_d_weight[at / kLanes], n);
+    for_vectors(units, [&](Index unit, Index n) {
+      store(p.d_query + row * A + first_unit + unit, d_query[unit / kLanes], n);
+      store(d_weight + unit, load(d_weight + unit, n) + d_weight_of_query[unit / kLanes], n);
     });
   }
 }
@@ -121,8 +124,9 @@ struct AdaptiveAttentionBackward : PlainPass<Attention> {
   void run() const {
     parallel(p.images * p.queries, threads, [&](Index row) { score_gradients(Query(p, row)); });
     const Index slices = ceil_div(p.key_size, kAttentionUnits);
-    parallel(p.images * slices, threads,
-             [&](Index at) { tanh_gradients(p, at / slices, at % slices * kAttentionUnits); });
+    parallel(p.images * slices, threads, [&](Index part) {
+      tanh_gradients(p, part / slices, part % slices * kAttentionUnits);
+    });
   }
 };
 

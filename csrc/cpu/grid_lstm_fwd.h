@@ -1,6 +1,6 @@
-// The forward sweep of grid_lstm and attention_grid_lstm. The weights are interleaved so that a
-// tile holds every gate of its hidden units, and the gates run on each tile as soon as its product
-// is done.
+// Runs the forward sweep of grid_lstm and attention_grid_lstm. The weights are interleaved so that
+// a tile holds every gate of its hidden units, and the gates run on each tile as soon as its
+// product is done.
 #pragma once
 
 #include "packing.h"
@@ -30,7 +30,7 @@ class GridForward : public SweepPass {
     const Index together = sums_directions ? 1 : p.directions;
     for (Index first = 0; first < p.directions; first += together) {
       for (auto k = Diagonal::first(p); k.index < Diagonal::count(p); k = k.neighbour(p, 1)) {
-        share_cells(p, {first, first + together}, k, k.cells, given.threads,
+        share_cells(p, {first, first + together}, k, k.cells, resources.threads,
                     [&](Index thread, Index direction, const Site* sites, Index count) {
                       const Rows<float> block = block_of(thread);
                       const Rows<Stored> h{reinterpret_cast<Stored*>(block.data),
@@ -62,15 +62,15 @@ class GridForward : public SweepPass {
 
   void forward_block(Index direction, const Site* sites, Index count, Rows<Stored> h) const {
     Addresses addresses[kBlockCells];
-    for (Index at = 0; at < count; ++at) {
-      const Site& site = sites[at];
-      addresses[at] = {p.projected + site.projected * 2 * G * H,
-                       p.gates ? p.gates + site.saved * 2 * G * H : nullptr,
-                       p.out ? p.out + site.out * 4 * H : nullptr,
-                       p.gates ? p.h_in + site.saved * 2 * H : nullptr,
-                       p.gates ? p.c_in + site.saved * 2 * H : nullptr};
+    for (Index cell = 0; cell < count; ++cell) {
+      const Site& site = sites[cell];
+      addresses[cell] = {p.projected + site.projected * 2 * G * H,
+                         p.gates ? p.gates + site.saved * 2 * G * H : nullptr,
+                         p.out ? p.out + site.out * 4 * H : nullptr,
+                         p.gates ? p.h_in + site.saved * 2 * H : nullptr,
+                         p.gates ? p.c_in + site.saved * 2 * H : nullptr};
       // The gates overwrite `states` one panel at a time, so the product reads a copy.
-      for (int axis = 0; axis < 2; ++axis) copy(h[at] + axis * H, site.states[axis], H);
+      for (int axis = 0; axis < 2; ++axis) copy(h[cell] + axis * H, site.states[axis], H);
     }
     struct {
       Axes inputs, outputs;
@@ -83,7 +83,7 @@ class GridForward : public SweepPass {
     const Index groups = Group::total(H);
     for (Index group = 0; group < groups; group += kGroupsPerPanel) {
       const Panels panel =
-          Panels{given.packed, 2 * H}.from(0, (direction * groups + group) * G * kLanes);
+          Panels{resources.packed, 2 * H}.from(0, (direction * groups + group) * G * kLanes);
       const Axes axes =
           1 << Group::at(group, H).axis | 1 << Group::at(group + kGroupsPerPanel - 1, H).axis;
       for (Index first = 0; first < count; first += kTileRows) {
@@ -117,8 +117,8 @@ class GridForward : public SweepPass {
     const Index H = this->H, column = g.axis * G * H + g.unit;
     for (Index row = 0; row < rows; ++row) {
       const Addresses cell = cells[row];
-      for (Index at = 0; cell.gates && at < G * kLanes; at += kLineFloats * kPerWord) {
-        *lines++ = cell.gates + g.saved_gates(G, H) + at;
+      for (Index offset = 0; cell.gates && offset < G * kLanes; offset += kLineFloats * kPerWord) {
+        *lines++ = cell.gates + g.saved_gates(G, H) + offset;
       }
       if (!g.starts_line()) continue;
       for (int i = 0; i < G; ++i) *lines++ = cell.projected + column + i * H;

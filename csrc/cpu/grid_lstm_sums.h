@@ -1,4 +1,4 @@
-// The gradients of a sweep that are sums over its cells: those of weight_hh, the bias and the
+// Forms the gradients of a sweep that are sums over its cells: those of weight_hh, the bias and the
 // projected input. The gate gradients of a few hundred cells wait in a buffer, and are summed while
 // they are in cache. So those of the whole grid never exist.
 //
@@ -42,8 +42,9 @@ class GradientSums {
   // Where the gate gradients of these consecutive cells go.
   Rows<Stored> take(Index direction, const Site* sites, Index count) const {
     const Index first = sites[0].saved - saved(direction);
-    for (Index at = 0; at < count; ++at) {
-      notes(direction)[first + at] = {sites[at].projected, sites[at].inputs, sites[at].outputs};
+    for (Index cell = 0; cell < count; ++cell) {
+      notes(direction)[first + cell] = {sites[cell].projected, sites[cell].inputs,
+                                        sites[cell].outputs};
     }
     return d_gates(direction).from(first, 0);
   }
@@ -101,10 +102,10 @@ class GradientSums {
   }
 
   void transpose_h(Index part) const {
-    const Range own = share(cells_.size(), part, threads, kLineFloats * kPerWord);
-    for (Index direction = 0; own.size() > 0 && direction < p.directions; ++direction) {
-      pack_rows(h_transposed(direction).from(0, own.begin / kPerWord),
-                {p.h_in + (saved(direction) + own.begin) * 2 * H, 1, 2 * H}, 2 * H, own.size());
+    const Range cells = share(cells_.size(), part, threads, kLineFloats * kPerWord);
+    for (Index direction = 0; cells.size() > 0 && direction < p.directions; ++direction) {
+      pack_rows(h_transposed(direction).from(0, cells.begin / kPerWord),
+                {p.h_in + (saved(direction) + cells.begin) * 2 * H, 1, 2 * H}, 2 * H, cells.size());
     }
   }
 
@@ -116,17 +117,17 @@ class GradientSums {
       const Rows<Stored> rows = d_gates(direction);
       for (Index col = cols.begin; col < cols.end; col += kMaxCols) {
         const Index count = min(kMaxCols, cols.end - col);
-        const auto target = [&](Index at) {
-          return p.d_projected + cells[at].projected * width + col;
+        const auto target = [&](Index cell) {
+          return p.d_projected + cells[cell].projected * width + col;
         };
         alignas(64) float total[kMaxCols];
         fill_zeros(total, count);
-        for (Index at = 0; at < cells_.size(); ++at) {
-          if (p.d_bias) add(total, rows[at] + col, count);
+        for (Index cell = 0; cell < cells_.size(); ++cell) {
+          if (p.d_bias) add(total, rows[cell] + col, count);
           if (!p.d_projected) continue;
-          const float* later = target(min(at + kAhead, cells_.size() - 1));
+          const float* later = target(min(cell + kAhead, cells_.size() - 1));
           for (Index i = 0; i < count; i += kLineFloats) __builtin_prefetch(later + i, 1);
-          add(target(at), rows[at] + col, count);
+          add(target(cell), rows[cell] + col, count);
         }
         if (p.d_bias) add(p.d_bias + direction * width + col, total, count);
       }
@@ -139,9 +140,9 @@ class GradientSums {
                 blocks = ceil_div(cells_.size(), kBlockDepth);
     share_out(p.directions * 2 * panels, 1, kBlockCols / kPanelWidth, threads,
               [&](Index thread, Range items) {
-                for_runs(items, panels, [&](Index run, Range own) {
-                  const Index first = own.begin * kPanelWidth, axis = run % 2;
-                  const Index count = min(own.size() * kPanelWidth, width / 2 - first);
+                for_runs(items, panels, [&](Index run, Range run_panels) {
+                  const Index first = run_panels.begin * kPanelWidth, axis = run % 2;
+                  const Index count = min(run_panels.size() * kPanelWidth, width / 2 - first);
                   for (Index block = 0; block < blocks; ++block) {
                     add_product(run / 2, axis, axis * width / 2 + first, count,
                                 share(cells_.size(), block, blocks, kPerWord),
@@ -162,18 +163,18 @@ class GradientSums {
                                words.stride * kPerWord};
     const Note* note = notes(direction);
     for (Index half = 0; half < 2; ++half) {
-      const auto counts = [&](Index at) {
-        return note[at].inputs >> half & note[at].outputs >> axis & 1;
+      const auto counts = [&](Index cell) {
+        return note[cell].inputs >> half & note[cell].outputs >> axis & 1;
       };
       const Rows<float> sums{p.d_weight_hh + (direction * 2 + half) * H * width + col, width};
-      for (Index at = cells.begin; at < cells.end; ++at) {
-        if (!counts(at)) continue;
-        Range run{at / kPerWord * kPerWord, at + 1};
-        for (; at < min(run.end + kShortestGap, cells.end); ++at)
-          run.end = counts(at) ? at + 1 : run.end;
+      for (Index cell = cells.begin; cell < cells.end; ++cell) {
+        if (!counts(cell)) continue;
+        Range run{cell / kPerWord * kPerWord, cell + 1};
+        for (; cell < min(run.end + kShortestGap, cells.end); ++cell)
+          run.end = counts(cell) ? cell + 1 : run.end;
         multiply_block(h.from(half * H, run.begin), panels.from(run.begin - cells.begin, 0), H,
                        run.size(), count, sums, sums);
-        --at;
+        --cell;
       }
     }
   }

@@ -1,5 +1,5 @@
-// The gradient of gathering rows. torch's index_add_ takes three times as long, and rounds bfloat16
-// after every row.
+// Sums rows by an index, which is the gradient of gathering them. torch's index_add_ takes three
+// times as long, and rounds bfloat16 after every row.
 #pragma once
 
 #include "pass.h"
@@ -26,9 +26,9 @@ struct IndexSumPass : PlainPass<IndexSumParams> {
     return kPerWord == 1 ? 0 : p.count * p.width;
   }
 
-  IndexSumPass(const IndexSumParams& params, const Resources& given)
-      : PlainPass(params, given),
-        sums(kPerWord == 1 ? reinterpret_cast<float*>(p.out) : given.workspace),
+  IndexSumPass(const IndexSumParams& params, const Resources& resources)
+      : PlainPass(params, resources),
+        sums(kPerWord == 1 ? reinterpret_cast<float*>(p.out) : resources.workspace),
         stride(kPerWord == 1 ? p.out_stride : p.width) {}
 
   void run() const {

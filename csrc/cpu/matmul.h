@@ -1,5 +1,5 @@
-// The large products outside the recurrence: input projections and weight gradients. They run on
-// the sweeps' micro-kernel because torch's BLAS reaches only half its rate on Zen 5.
+// Computes the large products outside the recurrence: input projections and weight gradients. They
+// run on the sweeps' micro-kernel because torch's BLAS reaches only half its rate on Zen 5.
 #pragma once
 
 #include "packing.h"
@@ -110,10 +110,11 @@ class Product {
     pack_matrix(packed, p.b, p.k, p.n, threads);
   }
 
-  Product(const MatmulParams& matmul, const Resources& resources) : p(matmul), given(resources) {}
+  Product(const MatmulParams& matmul, const Resources& resources)
+      : p(matmul), resources(resources) {}
 
   void run() const {
-    const Index threads = given.threads;
+    const Index threads = resources.threads;
     // The largest rectangle sets the time. Packing costs about as much as 32 more rows and columns.
     const auto cost = [&](Index across) {
       return (round_up(ceil_div(p.m, threads / across), kTileRows) + 32) *
@@ -125,25 +126,27 @@ class Product {
     }
     const auto rectangle = [&](Index thread, Range rows, Range cols) {
       for (Index col = cols.begin; col < cols.end; col += kBlockCols) {
-        multiply(rows, col, min(kBlockCols, cols.end - col), given.workspace + thread * kScratch);
+        multiply(rows, col, min(kBlockCols, cols.end - col),
+                 resources.workspace + thread * kScratch);
       }
     };
     // A piece of the columns packs a again, if at all, and a piece of the rows packs b.
     if (across == threads) {
       const Index panels = ceil_div(p.n, kPanelWidth),
                   least = p.a.col_stride == 1 ? 2 : kBlockCols / kPanelWidth;
-      return share_out(panels, least, panels, given.threads, [&](Index thread, Range own) {
-        rectangle(thread, {0, p.m}, {own.begin * kPanelWidth, min(own.end * kPanelWidth, p.n)});
+      return share_out(panels, least, panels, resources.threads, [&](Index thread, Range piece) {
+        rectangle(thread, {0, p.m}, {piece.begin * kPanelWidth, min(piece.end * kPanelWidth, p.n)});
       });
     }
     const Index tiles = ceil_div(p.m, kTileRows),
-                least = given.packed ? kFewestTiles : 2 * kBlockRows / kTileRows;
-    share_out(across * tiles, least, across * tiles, given.threads, [&](Index thread, Range items) {
-      for_runs(items, tiles, [&](Index part, Range own) {
-        rectangle(thread, {own.begin * kTileRows, min(own.end * kTileRows, p.m)},
-                  share(p.n, part, across, kPanelWidth));
-      });
-    });
+                least = resources.packed ? kFewestTiles : 2 * kBlockRows / kTileRows;
+    share_out(
+        across * tiles, least, across * tiles, resources.threads, [&](Index thread, Range items) {
+          for_runs(items, tiles, [&](Index part, Range row_tiles) {
+            rectangle(thread, {row_tiles.begin * kTileRows, min(row_tiles.end * kTileRows, p.m)},
+                      share(p.n, part, across, kPanelWidth));
+          });
+        });
   }
 
  private:
@@ -159,11 +162,11 @@ class Product {
   Rows<float> unfinished() const {
     if constexpr (kPerWord == 1) return {reinterpret_cast<float*>(p.c), p.c_stride};
     if (p.k <= kBlockDepth) return {};
-    return {given.workspace + given.threads * kScratch, sums_stride(p)};
+    return {resources.workspace + resources.threads * kScratch, sums_stride(p)};
   }
 
   Panels panels(Index k, Index col, Index depth, Index width, float* scratch) const {
-    if (given.packed) return Panels{given.packed, p.k}.from(k, col);
+    if (resources.packed) return Panels{resources.packed, p.k}.from(k, col);
     pack_panels({scratch, depth}, p.b.from(k, col), depth, width);
     return {scratch, depth};
   }
@@ -211,7 +214,7 @@ class Product {
   }
 
   const MatmulParams p;
-  const Resources given;
+  const Resources resources;
 };
 
 inline void add_matmul(Kernels& kernels) { add_pass<Product>(kernels, "matmul"); }

@@ -20,20 +20,20 @@ struct Step {
   Index t, first, count;
 
   Step next(const Scan& p) const {
-    if (p.starts) return given(p, t + 1);
+    if (p.starts) return from_starts(p, t + 1);
     Index reaching = count;
     while (reaching > 0 && p.lengths[p.order[reaching - 1]] <= t + 1) --reaching;
     return {t + 1, t < 0 ? 0 : first + count, reaching};
   }
 
   Step previous(const Scan& p) const {
-    if (p.starts) return given(p, t - 1);
+    if (p.starts) return from_starts(p, t - 1);
     Index reaching = count;
     while (reaching < p.samples && p.lengths[p.order[reaching]] > t - 1) ++reaching;
     return {t - 1, first - reaching, reaching};
   }
 
-  static Step given(const Scan& p, Index t) {
+  static Step from_starts(const Scan& p, Index t) {
     return {t, p.starts[t], t < p.steps ? p.starts[t + 1] - p.starts[t] : 0};
   }
 
@@ -57,7 +57,7 @@ class ScanPass {
   using Params = Scan;
 
   ScanPass(const Scan& scan, const Resources& resources)
-      : p(scan), given(resources), H(scan.hidden) {}
+      : p(scan), resources(resources), H(scan.hidden) {}
 
  protected:
   Index sample_of(Index i) const { return p.starts ? i : p.order[i]; }
@@ -69,7 +69,7 @@ class ScanPass {
   bool starts_from_zero(Step step) const { return p.from_zero && step.t == 0; }
 
   const Scan p;
-  const Resources given;
+  const Resources resources;
   const Index H;
 };
 
@@ -100,8 +100,8 @@ class ScanForward : public ScanPass {
     for (Index sample = 0; !p.starts && sample < p.samples; ++sample) clear_padding(sample);
     for (Step step = Step::initial(p), next; step.count > 0; step = next) {
       next = step.next(p);
-      share_step(step.count, H, given.threads, [&](Index thread, Range rows, Range units) {
-        const Rows<float> sums{given.workspace + workspace_size(p, thread), kSumsStride};
+      share_step(step.count, H, resources.threads, [&](Index thread, Range rows, Range units) {
+        const Rows<float> sums{resources.workspace + workspace_size(p, thread), kSumsStride};
         for (Index row = rows.begin; row < rows.end; row += kBlockRows) {
           for (Index unit = units.begin; unit < units.end; unit += kPanelWidth) {
             forward_block(step, next, {row, min(row + kBlockRows, rows.end)}, unit, sums);
@@ -125,16 +125,16 @@ class ScanForward : public ScanPass {
   void forward_block(Step step, Step next, Range rows, Index unit, Rows<float> sums) const {
     const Index first = step.first + rows.begin, width = min(kPanelWidth, H - unit);
     for (Index gate = 0; gate < G; ++gate) {
-      const Panels weights = Panels{given.packed, H}.from(0, unit * G + gate * kPanelWidth);
+      const Panels weights = Panels{resources.packed, H}.from(0, unit * G + gate * kPanelWidth);
       const Upcoming inputs({p.gates + (first * G + gate) * H + unit, G * H, 1}, rows.size(),
                             width);
       multiply_block({p.h_in + first * H, H}, weights, rows.size(), starts_from_zero(step) ? 0 : H,
                      kPanelWidth, {}, sums.from(0, gate * kPanelWidth), inputs);
     }
     for (Index i = rows.begin; i < rows.end; ++i) {
-      for (Index at = unit; at < unit + width; at += kLanes) {
-        const Vec h = gate(step, i, at, sums[i - rows.begin] + at - unit);
-        if (i < next.count) store(p.h_in + (next.first + i) * H + at, h, H - at);
+      for (Index first_unit = unit; first_unit < unit + width; first_unit += kLanes) {
+        const Vec h = gate(step, i, first_unit, sums[i - rows.begin] + first_unit - unit);
+        if (i < next.count) store(p.h_in + (next.first + i) * H + first_unit, h, H - first_unit);
       }
     }
   }
@@ -189,7 +189,7 @@ class ScanBackward : public ScanPass {
     while (step.count > 0) step = step.next(p);
     while (step.t > 0) {
       step = step.previous(p);
-      if (step.count >= given.threads * kManyRows) {
+      if (step.count >= resources.threads * kManyRows) {
         by_rows(step);
       } else {
         by_units(step);
@@ -202,12 +202,12 @@ class ScanBackward : public ScanPass {
 
   // Each block's d_gates is multiplied while it is in the cache of the thread that wrote it.
   void by_rows(Step step) const {
-    parallel(given.threads, given.threads, [&](Index part) {
-      const Range own = share(step.count, part, given.threads, kTileRows);
-      const Index blocks = ceil_div(own.size(), kBlockRows);
+    parallel(resources.threads, resources.threads, [&](Index part) {
+      const Range thread_rows = share(step.count, part, resources.threads, kTileRows);
+      const Index blocks = ceil_div(thread_rows.size(), kBlockRows);
       for (Index block = 0; block < blocks; ++block) {
-        const Range within = share(own.size(), block, blocks, kTileRows);
-        const Range rows{own.begin + within.begin, own.begin + within.end};
+        const Range within = share(thread_rows.size(), block, blocks, kTileRows);
+        const Range rows{thread_rows.begin + within.begin, thread_rows.begin + within.end};
         gates(step, rows, {0, H});
         multiply(step, rows, {0, H});
       }
@@ -216,7 +216,7 @@ class ScanBackward : public ScanPass {
 
   void by_units(Step step) const {
     for (const auto phase : {&ScanBackward::gates, &ScanBackward::multiply}) {
-      share_step(step.count, H, given.threads,
+      share_step(step.count, H, resources.threads,
                  [&](Index, Range rows, Range units) { (this->*phase)(step, rows, units); });
     }
   }
@@ -225,11 +225,11 @@ class ScanBackward : public ScanPass {
   void multiply(Step step, Range rows, Range units) const {
     if (starts_from_zero(step)) return;
     const Index depth = G * H;
-    const Rows<float> d_h{given.workspace, round_up(H, kPanelWidth)};
+    const Rows<float> d_h{resources.workspace, round_up(H, kPanelWidth)};
     const Rows<float> sums = d_h.from(rows.begin, units.begin);
     for (Index k = 0; k < depth; k += kBlockDepth) {
       multiply_block({p.d_gates + (step.first + rows.begin) * depth + k, depth},
-                     Panels{given.packed, depth}.from(k, units.begin), rows.size(),
+                     Panels{resources.packed, depth}.from(k, units.begin), rows.size(),
                      min(kBlockDepth, depth - k), round_up(units.size(), kPanelWidth),
                      k > 0 ? sums : Rows<float>{}, sums);
     }
@@ -242,9 +242,9 @@ class ScanBackward : public ScanPass {
     for (Index i = rows.begin; i < rows.end; ++i) {
       const Index later = (step.first + min(i + 1, rows.end - 1)) * G * H;
       for (Index unit = units.begin; unit < units.end; unit += kLanes) {
-        for (Index at = later + unit; at < later + G * H; at += H) {
-          __builtin_prefetch(p.gates + at);
-          __builtin_prefetch(p.d_gates + at, 1);
+        for (Index offset = later + unit; offset < later + G * H; offset += H) {
+          __builtin_prefetch(p.gates + offset);
+          __builtin_prefetch(p.d_gates + offset, 1);
         }
         gate(step, i, unit);
       }
@@ -253,17 +253,17 @@ class ScanBackward : public ScanPass {
 
   GRIDLSTM_INLINE void gate(Step step, Index i, Index unit) const {
     const Index n = H - unit, row = step.first + i, sample = sample_of(i);
-    const Index out = out_row(step, i) * H + unit, at = row * G * H + unit;
+    const Index out = out_row(step, i) * H + unit, offset = row * G * H + unit;
     float* states = p.states + sample * 2 * H + unit;
     CellGradients d{load(states, n), load(states + H, n)};
     if (p.d_h) d.h += load(p.d_h + out, n);
     if (Cell::kHasSentinel && p.d_s) d.s = load(p.d_s + out, n);
 
     Vec gates[G];
-    restore_gates<Cell>(gates, p.gates + at, H, n);
+    restore_gates<Cell>(gates, p.gates + offset, H, n);
     Cell::backward(gates, load(p.c_in + row * H + unit, n), 0.0f, d);
     GRIDLSTM_UNROLL
-    for (int gate = 0; gate < G; ++gate) store(p.d_gates + at + gate * H, gates[gate], n);
+    for (int gate = 0; gate < G; ++gate) store(p.d_gates + offset + gate * H, gates[gate], n);
     store(states + H, d.c, n);
   }
 };

@@ -1,5 +1,5 @@
-// The vector type and its arithmetic, in the vector extensions of GCC and Clang, so that one source
-// serves every instruction set. The compiler's target flags decide the width.
+// Defines the vector type and its arithmetic, in the vector extensions of GCC and Clang, so that
+// one source serves every instruction set. The compiler's target flags decide the width.
 #pragma once
 
 #include <cstring>
@@ -78,9 +78,9 @@ GRIDLSTM_INLINE void store(float* to, Vec v, Index count) {
 // Calls visit(offset, lanes) for the vectors of `size` floats. In the loop, `lanes` is a constant.
 template <typename Visit>
 GRIDLSTM_INLINE void for_vectors(Index size, const Visit& visit) {
-  Index at = 0;
-  for (; at + kLanes <= size; at += kLanes) visit(at, kLanes);
-  if (at < size) visit(at, size - at);
+  Index offset = 0;
+  for (; offset + kLanes <= size; offset += kLanes) visit(offset, kLanes);
+  if (offset < size) visit(offset, size - offset);
 }
 
 GRIDLSTM_INLINE float sum_lanes(Vec v) {

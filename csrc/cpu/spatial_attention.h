@@ -1,6 +1,6 @@
-// What spatial_attention does around its sweep: the weights before it, and the context after.
-// Equation numbers are those of "Image Caption Generation with Hierarchical Contextual Visual
-// Spatial Attention". The inner tanh stays in registers, and backward computes it again.
+// Computes what spatial_attention needs around its sweep: the weights before it, and the context
+// after. Equation numbers are those of "Image Caption Generation with Hierarchical Contextual
+// Visual Spatial Attention". The inner tanh stays in registers, and backward computes it again.
 #pragma once
 
 #include "../common/spatial_attention.h"
@@ -20,8 +20,8 @@ struct AttentionWeightsForward : PlainPass<AttentionWeightsParams<Stored>> {
       for (Index n = 0; n < N; ++n) {  // equation 17
         scores[n] = additive_score(p.weight, keys + n * A, p.query + row * A, A);
       }
-      for (Index at = 0; p.bias && at < N; at += kLanes) {
-        store(scores + at, tanh(load(scores + at, N - at) + *p.bias), N - at);
+      for (Index cell = 0; p.bias && cell < N; cell += kLanes) {
+        store(scores + cell, tanh(load(scores + cell, N - cell) + *p.bias), N - cell);
       }
       copy(p.alpha + row * N, scores, N);
       softmax(p.alpha + row * N, N);  // equation 18
@@ -47,12 +47,12 @@ struct AttentionWeightsBackward : PlainPass<AttentionWeightsParams<Stored>> {
       const Stored *keys = p.keys + p.images[row] * N * A, *query = p.query + row * A;
       sum_rows(
           N, A,
-          [&](Index cell, Index at, Index n) __attribute__((always_inline)) {
-            const Vec squashed = tanh(load(keys + cell * A + at, n) + load(query + at, n));
+          [&](Index cell, Index unit, Index n) __attribute__((always_inline)) {
+            const Vec squashed = tanh(load(keys + cell * A + unit, n) + load(query + unit, n));
             return d_scores[cell] * (1.0f - squashed * squashed);
           },
-          [&](Index at, Index n, Vec sum) {
-            store(p.d_query + row * A + at, sum * load(p.weight + at, n), n);
+          [&](Index unit, Index n, Vec sum) {
+            store(p.d_query + row * A + unit, sum * load(p.weight + unit, n), n);
           });
     });
   }
@@ -84,13 +84,14 @@ struct ContextForward : ContextPass {
       const float *readout = p.readout + row * E, *alpha = p.alpha + row * N;
       sum_rows(
           p.values ? N : 0, E,
-          [&](Index cell, Index at, Index n) __attribute__((always_inline)) {
-            return alpha[cell] * load(values(row) + cell * E + at, n);
+          [&](Index cell, Index unit, Index n) __attribute__((always_inline)) {
+            return alpha[cell] * load(values(row) + cell * E + unit, n);
           },
-          [&](Index at, Index n, Vec soft) {
-            Vec own = p.states ? load(readout + at, n) : Vec{};
-            if (p.norm_weight) own = own * load(p.norm_weight + at, n) + load(p.norm_bias + at, n);
-            store(p.context + row * E + at, own + soft, n);
+          [&](Index unit, Index n, Vec soft) {
+            Vec from_grid = p.states ? load(readout + unit, n) : Vec{};
+            if (p.norm_weight)
+              from_grid = from_grid * load(p.norm_weight + unit, n) + load(p.norm_bias + unit, n);
+            store(p.context + row * E + unit, from_grid + soft, n);
           });
     });
   }
@@ -101,18 +102,19 @@ struct ContextForward : ContextPass {
       const Range read = read_lines(axis);
       sum_rows(
           read.size(), E / 2,
-          [&](Index i, Index at, Index n) { return load(state(row, read.begin + i) + at, n); },
-          [&](Index at, Index n, Vec sum) { store(readout + axis * E / 2 + at, sum, n); });
+          [&](Index i, Index unit, Index n) { return load(state(row, read.begin + i) + unit, n); },
+          [&](Index unit, Index n, Vec sum) { store(readout + axis * E / 2 + unit, sum, n); });
     }
     if (!p.norm_weight) return;
-    const float mean = sum_over(E, [&](Index at, Index n) { return load(readout + at, n); }) / E;
-    const float squares = sum_over(E, [&](Index at, Index n) {
-      store(readout + at, load(readout + at, n) - mean, n);
-      return load(readout + at, n) * load(readout + at, n);
+    const float mean =
+        sum_over(E, [&](Index unit, Index n) { return load(readout + unit, n); }) / E;
+    const float squares = sum_over(E, [&](Index unit, Index n) {
+      store(readout + unit, load(readout + unit, n) - mean, n);
+      return load(readout + unit, n) * load(readout + unit, n);
     });
     const float scale = p.scale[row] = 1 / __builtin_sqrtf(squares / E + p.eps);
-    for_vectors(E,
-                [&](Index at, Index n) { store(readout + at, load(readout + at, n) * scale, n); });
+    for_vectors(
+        E, [&](Index unit, Index n) { store(readout + unit, load(readout + unit, n) * scale, n); });
   }
 };
 
@@ -130,23 +132,27 @@ struct ContextBackward : ContextPass {
 
   // Back through the LayerNorm, to the states that left the grid.
   void start_sweep(Index row) const {
-    const auto normalized = [&](Index at, Index n) { return load(p.readout + row * E + at, n); };
-    const auto given = [&](Index at, Index n) {
-      const Vec d_context = load(p.d_context + row * E + at, n);
-      return p.norm_weight ? d_context * load(p.norm_weight + at, n) : d_context;
+    const auto normalized = [&](Index unit, Index n) {
+      return load(p.readout + row * E + unit, n);
+    };
+    const auto d_normalized = [&](Index unit, Index n) {
+      const Vec d_context = load(p.d_context + row * E + unit, n);
+      return p.norm_weight ? d_context * load(p.norm_weight + unit, n) : d_context;
     };
     float mean = 0, slope = 0;
     if (p.norm_weight) {
-      mean = sum_over(E, given) / E;
-      slope = sum_over(E, [&](Index at, Index n) { return given(at, n) * normalized(at, n); }) / E;
+      mean = sum_over(E, d_normalized) / E;
+      slope = sum_over(E, [&](Index unit,
+                              Index n) { return d_normalized(unit, n) * normalized(unit, n); }) /
+              E;
     }
     for (int axis = 0; axis < 2; ++axis) {
       const Range all = lines(axis), read = read_lines(axis);
       fill_zeros(state(row, all.begin), (read.begin - all.begin) * E / 2);
       for_vectors(E / 2, [&](Index unit, Index n) {
-        const Index at = axis * E / 2 + unit;
-        Vec d = given(at, n);
-        if (p.norm_weight) d = (d - mean - normalized(at, n) * slope) * p.scale[row];
+        const Index readout_unit = axis * E / 2 + unit;
+        Vec d = d_normalized(readout_unit, n);
+        if (p.norm_weight) d = (d - mean - normalized(readout_unit, n) * slope) * p.scale[row];
         for (Index line = read.begin; line < read.end; ++line) store(state(row, line) + unit, d, n);
       });
     }
@@ -167,20 +173,20 @@ struct MemoryGradientsPass : PlainPass<MemoryGradientsParams<Stored>> {
       for (Index i = 0; i < count; ++i) {
         const Stored *key = p.keys + cell * A, *query = p.query + rows[i] * A, *weight = p.weight;
         const float d_score = p.d_scores[rows[i] * N + within];
-        for_vectors(A, [&](Index at, Index n) __attribute__((always_inline)) {
-          const Vec squashed = tanh(load(key + at, n) + load(query + at, n));
-          const Vec d_sum = d_score * load(weight + at, n) * (1.0f - squashed * squashed);
-          store(d_keys + at, load(d_keys + at, n) + d_sum, n);
-          store(d_weight + at, load(d_weight + at, n) + d_score * squashed, n);
+        for_vectors(A, [&](Index unit, Index n) __attribute__((always_inline)) {
+          const Vec squashed = tanh(load(key + unit, n) + load(query + unit, n));
+          const Vec d_sum = d_score * load(weight + unit, n) * (1.0f - squashed * squashed);
+          store(d_keys + unit, load(d_keys + unit, n) + d_sum, n);
+          store(d_weight + unit, load(d_weight + unit, n) + d_score * squashed, n);
         });
       }
       if (!p.d_values) return;
       sum_rows(
           count, E,
-          [&](Index i, Index at, Index n) __attribute__((always_inline)) {
-            return p.alpha[rows[i] * N + within] * load(p.d_context + rows[i] * E + at, n);
+          [&](Index i, Index unit, Index n) __attribute__((always_inline)) {
+            return p.alpha[rows[i] * N + within] * load(p.d_context + rows[i] * E + unit, n);
           },
-          [&](Index at, Index n, Vec sum) { store(p.d_values + cell * E + at, sum, n); });
+          [&](Index unit, Index n, Vec sum) { store(p.d_values + cell * E + unit, sum, n); });
     });
   }
 };

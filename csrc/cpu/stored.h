@@ -1,5 +1,5 @@
-// The type of this build's buffers: float, or bfloat16 where the CPU can multiply those. Loads
-// widen it and stores round it, so all arithmetic but the products' is float32 either way.
+// Defines the type of this build's buffers: float, or bfloat16 where the CPU can multiply those.
+// Loads widen it and stores round it, so all arithmetic but the products' is float32 either way.
 //
 // A product takes its factors in *words* of 32 bits: one float, or two bfloat16s that follow each
 // other along the sum. Words travel as floats, and are never used as such.
@@ -92,14 +92,15 @@ GRIDLSTM_INLINE Vec load_words(const Stored* from) {
 
 template <typename To, typename From>
 GRIDLSTM_INLINE void copy(To* to, const From* from, Index count) {
-  for_vectors(count, [&](Index at, Index n)
-                         __attribute__((always_inline)) { store(to + at, load(from + at, n), n); });
+  for_vectors(count, [&](Index offset, Index n) __attribute__((always_inline)) {
+    store(to + offset, load(from + offset, n), n);
+  });
 }
 
 template <typename From>
 GRIDLSTM_INLINE void add(float* to, const From* from, Index count) {
-  for_vectors(count, [&](Index at, Index n) __attribute__((always_inline)) {
-    store(to + at, load(to + at, n) + load(from + at, n), n);
+  for_vectors(count, [&](Index offset, Index n) __attribute__((always_inline)) {
+    store(to + offset, load(to + offset, n) + load(from + offset, n), n);
   });
 }
 

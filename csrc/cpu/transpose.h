@@ -1,5 +1,5 @@
-// For the gradient of a sweep's weights, which is summed transposed. For a single image, torch's
-// copy would take as long as the backward sweep.
+// Transposes the gradient of a sweep's weights, which is summed the other way round. For a single
+// image, torch's copy would take as long as the backward sweep.
 #pragma once
 
 #include "pass.h"

@@ -75,8 +75,8 @@ struct Site {
   Axes inputs, outputs;  // those whose h may be other than zero, and those whose results are read
 };
 
-inline Site locate(const Sweep& p, Index direction, const Diagonal& diagonal, Index at) {
-  const Index along = at - diagonal.cells.begin, sample = along % p.samples;
+inline Site locate(const Sweep& p, Index direction, const Diagonal& diagonal, Index position) {
+  const Index along = position - diagonal.cells.begin, sample = along % p.samples;
   const Index i = diagonal.top + along / p.samples, j = diagonal.index - i;
   const unsigned flips = p.flips >> 2 * direction;
   const Index row = flips & 1 ? p.rows - 1 - i : i;
@@ -88,7 +88,7 @@ inline Site locate(const Sweep& p, Index direction, const Diagonal& diagonal, In
   const Axes passed_on = Axes{j < p.cols - 1} | Axes{i < p.rows - 1} << 1;
   return {cell,
           image * area + within,
-          direction * p.samples * area + at,
+          direction * p.samples * area + position,
           p.stacked ? cell * p.directions + direction : cell,
           {states + row * 2 * p.hidden, states + (p.rows + col) * 2 * p.hidden},
           !p.mask || p.mask[cell],
@@ -100,7 +100,7 @@ inline Site locate(const Sweep& p, Index direction, const Diagonal& diagonal, In
 // The axes that any cell of a tile has among its inputs or outputs.
 inline Axes any_of(const Site* sites, Index count, Axes Site::* which) {
   Axes axes = 0;
-  for (Index at = 0; at < count; ++at) axes |= sites[at].*which;
+  for (Index cell = 0; cell < count; ++cell) axes |= sites[cell].*which;
   return axes;
 }
 
@@ -118,13 +118,13 @@ void share_cells(const Sweep& p, Range directions, const Diagonal& diagonal, Ran
   const Index tiles = ceil_div(cells.size(), kTileRows);
   share_out(directions.size() * tiles, kFewestTiles, kBlockCells / kTileRows, threads,
             [&](Index thread, Range items) {
-              for_runs(items, tiles, [&](Index d, Range own) {
-                const Index first = cells.begin + own.begin * kTileRows,
+              for_runs(items, tiles, [&](Index d, Range run_tiles) {
+                const Index first = cells.begin + run_tiles.begin * kTileRows,
                             direction = directions.begin + d;
-                const Index count = min(own.size() * kTileRows, cells.end - first);
+                const Index count = min(run_tiles.size() * kTileRows, cells.end - first);
                 Site sites[kBlockCells];
-                for (Index at = 0; at < count; ++at)
-                  sites[at] = locate(p, direction, diagonal, first + at);
+                for (Index cell = 0; cell < count; ++cell)
+                  sites[cell] = locate(p, direction, diagonal, first + cell);
                 work(thread, direction, sites, count);
               });
             });
@@ -156,15 +156,15 @@ class SweepPass {
   }
 
   SweepPass(const Sweep& sweep, const Resources& resources)
-      : p(sweep), given(resources), H(sweep.hidden) {}
+      : p(sweep), resources(resources), H(sweep.hidden) {}
 
  protected:
   Rows<float> block_of(Index thread) const {
-    return {given.workspace + workspace_size(p, thread), block_stride(p)};
+    return {resources.workspace + workspace_size(p, thread), block_stride(p)};
   }
 
   const Sweep p;
-  const Resources given;
+  const Resources resources;
   const Index H;
 
  private:

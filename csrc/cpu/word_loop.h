@@ -1,4 +1,4 @@
-// The gates of a decoder's upper layer at one position: equations 21-26 of "Image Caption
+// Runs the gates of a decoder's upper layer at one position: equations 21-26 of "Image Caption
 // Generation with Hierarchical Contextual Visual Spatial Attention". The products come from
 // matmul.h.
 #pragma once
@@ -18,8 +18,8 @@ struct DecoderCellPass : PlainPass<DecoderCellParams<Stored>> {
   template <typename Work>
   GRIDLSTM_INLINE void for_units(const Work& work) const {
     parallel(threads, threads, [&](Index part) {
-      const Range own = share(p.rows, part, threads);
-      for (Index row = own.begin; row < own.end; ++row) {
+      const Range rows = share(p.rows, part, threads);
+      for (Index row = rows.begin; row < rows.end; ++row) {
         for_vectors(H, [&](Index unit, Index n) __attribute__((always_inline)) {
           work(row, row - (p.rows - p.ending), unit, n);
         });
@@ -45,19 +45,19 @@ struct DecoderCellForward : DecoderCellPass {
 
   void run() const {
     for_units([&](Index row, Index caption, Index unit, Index n) __attribute__((always_inline)) {
-      const Index at = row * G * H + unit, state = row * H + unit;
+      const Index offset = row * G * H + unit, state = row * H + unit;
       const Stored* from_context = p.from_context + p.captions[row] * context_width + unit;
       Vec gates[G] = {};
-      add_gates(gates, p.inputs + at, n), add_gates(gates, from_context, n);
-      if (p.c_in) add_gates(gates, p.gates + at, n);
+      add_gates(gates, p.inputs + offset, n), add_gates(gates, from_context, n);
+      if (p.c_in) add_gates(gates, p.gates + offset, n);
       const Vec c = Cell::forward(gates, p.c_in ? load(p.c_in + state, n) : Vec{}, 0.0f);
       Vec h = gated_output(gates[Cell::kOutputGate], c);
-      save_gates<Cell>(p.gates + at, H, gates, n);
+      save_gates<Cell>(p.gates + offset, H, gates, n);
       if (row < p.continuing) store(p.h + state, h, n), store(p.c + state, c, n);
       if (caption < 0) return;
       if (p.leftward) {  // one step from a zero state
         Vec leftward[G] = {};
-        add_gates(leftward, p.inputs + at, n), add_gates(leftward, from_context + G * H, n);
+        add_gates(leftward, p.inputs + offset, n), add_gates(leftward, from_context + G * H, n);
         const Vec leftward_c = Cell::forward(leftward, Vec{}, 0.0f);
         h += gated_output(leftward[Cell::kOutputGate], leftward_c);
         save_gates<Cell>(p.leftward + caption * G * H + unit, H, leftward, n);
@@ -72,7 +72,7 @@ struct DecoderCellBackward : DecoderCellPass {
 
   void run() const {
     for_units([&](Index row, Index caption, Index unit, Index n) __attribute__((always_inline)) {
-      const Index at = row * G * H + unit, state = row * H + unit;
+      const Index offset = row * G * H + unit, state = row * H + unit;
       Vec d_output{};
       if (caption >= 0) {
         d_output = load(p.d_output + caption * H + unit, n);
@@ -81,9 +81,9 @@ struct DecoderCellBackward : DecoderCellPass {
       CellGradients d{d_output};
       if (row < p.continuing) d = {d.h + load(p.d_h + state, n), load(p.d_c + state, n)};
       Vec gates[G];
-      restore_gates<Cell>(gates, p.gates + at, H, n);
+      restore_gates<Cell>(gates, p.gates + offset, H, n);
       Cell::backward(gates, p.c_in ? load(p.c_in + state, n) : Vec{}, 0.0f, d);
-      store_gates(p.d_gates + at, gates, n);
+      store_gates(p.d_gates + offset, gates, n);
       store(p.d_c + state, d.c, n);
       if (caption < 0 || !p.leftward) return;
       Vec leftward[G];

@@ -1,5 +1,5 @@
-// Adaptive attention. Equation numbers are those of "Knowing When to Look: Adaptive Attention via A
-// Visual Sentinel for Image Captioning".
+// Computes adaptive attention. Equation numbers are those of "Knowing When to Look: Adaptive
+// Attention via A Visual Sentinel for Image Captioning".
 //
 // The sentinel is treated as one more region, the last, whose key and value differ for each query.
 // The tanh stays in registers, and backward computes it again. Each warp works alone and reads
@@ -36,9 +36,9 @@ struct Query {
   // Loads from region n's row in a buffer of regions, or the sentinel's in a buffer of queries.
   GRIDLSTM_DEVICE void load(Quad& to, const void* regions, const void* sentinels, Index width,
                             int n, int unit) const {
-    const bool own = n == p.regions;
-    Values{own ? sentinels : regions}.load(to, (own ? row : image * p.regions + n) * width + unit,
-                                           n < count);
+    const bool is_sentinel = n == p.regions;
+    Values{is_sentinel ? sentinels : regions}.load(
+        to, (is_sentinel ? row : image * p.regions + n) * width + unit, n < count);
   }
 
   // For each region n, sums the terms of its row, and calls take(n, sum) in one lane.
@@ -57,17 +57,18 @@ struct Query {
         for (int i = 0; i < kRows; ++i) load(rows[i], regions, sentinels, width, first + i, unit);
         const auto term = terms(unit);
         GRIDLSTM_UNROLL
-        for (int at = 0; at < kRows * kQuadUnits; ++at) {
-          sums[at / kQuadUnits] += term(rows[at / kQuadUnits][at % kQuadUnits], at % kQuadUnits);
+        for (int element = 0; element < kRows * kQuadUnits; ++element) {
+          sums[element / kQuadUnits] +=
+              term(rows[element / kQuadUnits][element % kQuadUnits], element % kQuadUnits);
         }
       }
-      float mine = 0.0f;
+      float lane_sum = 0.0f;
       GRIDLSTM_UNROLL
       for (int i = 0; i < kRows; ++i) {
         const float sum = sum_lanes(sums[i]);
-        mine = lane == i ? sum : mine;
+        lane_sum = lane == i ? sum : lane_sum;
       }
-      if (lane < kRows && first + lane < count) take(first + lane, mine);
+      if (lane < kRows && first + lane < count) take(first + lane, lane_sum);
     }
     sync_warp();  // every lane may now read what `take` stored
   }
@@ -131,8 +132,8 @@ void adaptive_attention_fwd_kernel(GRIDLSTM_ARGUMENT(AdaptiveAttentionParams<voi
         weights[i] = alpha.load_one(q.score(first + i), first + i < q.count);
       }
       GRIDLSTM_UNROLL
-      for (int at = 0; at < kRows * kQuadUnits; ++at) {
-        const int i = at / kQuadUnits, u = at % kQuadUnits;
+      for (int element = 0; element < kRows * kQuadUnits; ++element) {
+        const int i = element / kQuadUnits, u = element % kQuadUnits;
         // A masked region may hold NaN.
         context[u] += weights[i] == 0.0f ? 0.0f : weights[i] * values[i][u];
       }
@@ -160,8 +161,8 @@ void adaptive_attention_scores_bwd_kernel(GRIDLSTM_ARGUMENT(AdaptiveAttentionPar
       },
       [&](int n, float sum) {
         const float weight = alpha.load_one(q.score(n), true);
-        const float given = d_scores.load_one(q.score(n), true);
-        const float d_alpha = weight == 0.0f ? 0.0f : given + sum;
+        const float d_from_caller = d_scores.load_one(q.score(n), true);
+        const float d_alpha = weight == 0.0f ? 0.0f : d_from_caller + sum;
         mean += weight * d_alpha;
         d_scores.store_one(q.score(n), d_alpha);
       });
@@ -240,8 +241,8 @@ void adaptive_attention_tanh_bwd_kernel(GRIDLSTM_ARGUMENT(AdaptiveAttentionParam
 
     Quad query = {}, d_query = {};
     GRIDLSTM_UNROLL
-    for (int at = 0; at < kGroups * kQuadUnits; ++at) {
-      const int i = at / kQuadUnits, u = at % kQuadUnits;
+    for (int element = 0; element < kGroups * kQuadUnits; ++element) {
+      const int i = element / kQuadUnits, u = element % kQuadUnits;
       if (first + i >= end) break;
       const float sum = sum_lanes(d_queries[i][u], 4);
       if (group == i) query[u] = queries[i][u], d_query[u] = sum;

@@ -1,5 +1,5 @@
-// How the recurrent product is cut into tiles, and how a launch shares them out. The host plans by
-// these definitions and the device works by them.
+// Defines how the recurrent product is cut into tiles, and how a launch shares them out. The host
+// plans by these definitions and the device works by them.
 //
 // Every step multiplies an *operand*, one row a cell, by the weights. Forward, the operand is h|h'
 // and the result the gates' sums. Backward, it is the gate gradients, and the result the gradient

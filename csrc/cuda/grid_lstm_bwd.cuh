@@ -1,5 +1,5 @@
-// The backward sweep, from the last anti-diagonal to the first. A cell's h was read by the next
-// cell of its line, so its gradient is that cell's d_gates times the weights, and the epilogue
+// Runs the backward sweep, from the last anti-diagonal to the first. A cell's h was read by the
+// next cell of its line, so its gradient is that cell's d_gates times the weights, and the epilogue
 // turns it into this cell's d_gates. Each line is extended by a position -1, which has no gates and
 // takes the gradient of the state that entered.
 #pragma once
@@ -56,8 +56,8 @@ class GridBackward : public GridPass<P, Cell, true> {
 
     GRIDLSTM_DEVICE void locate(int sample, int row, bool present) {
       present_ = present, position_ = position(row);
-      const auto at = place(row, position_);
-      cell_ = pass_.cell(sample, at), line_ = pass_.line(sample, at, axis_);
+      const auto site = place(row, position_);
+      cell_ = pass_.cell(sample, site), line_ = pass_.line(sample, site, axis_);
       alpha_ = Cell::kReadsAlpha ? Floats{pass_.p.alpha}.load_one(cell_, is_cell()) : 0.0f;
       live_ = pass_.liveness(cell_, is_cell());
     }

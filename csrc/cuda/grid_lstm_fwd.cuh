@@ -1,5 +1,5 @@
-// The forward sweep. Step k is anti-diagonal k, and a tile holds every gate of its hidden units, so
-// the gates run on the sums in their registers.
+// Runs the forward sweep. Step k is anti-diagonal k, and a tile holds every gate of its hidden
+// units, so the gates run on the sums in their registers.
 #pragma once
 
 #include "grid_lstm_pass.cuh"
@@ -36,10 +36,10 @@ class GridForward : public GridPass<P, Cell, false> {
     }
 
     GRIDLSTM_DEVICE void locate(int sample, int row, bool present) {
-      const auto at = place(row);
+      const auto site = place(row);
       present_ = present;
-      cell_ = pass_.cell(sample, at), line_ = pass_.line(sample, at, axis_);
-      image_cell_ = pass_.cell(pass_.image_of(sample, present), at);
+      cell_ = pass_.cell(sample, site), line_ = pass_.line(sample, site, axis_);
+      image_cell_ = pass_.cell(pass_.image_of(sample, present), site);
       alpha_ = Cell::kReadsAlpha ? Floats{pass_.p.alpha}.load_one(cell_, present) : 0.0f;
       live_ = pass_.liveness(cell_, present);
     }

@@ -55,8 +55,8 @@ class GridPass {
   }
 
   // In (N,R,S).
-  GRIDLSTM_DEVICE Index cell(Index sample, Place at) const {
-    return (sample * R + at.row) * S + at.col;
+  GRIDLSTM_DEVICE Index cell(Index sample, Place site) const {
+    return (sample * R + site.row) * S + site.col;
   }
 
   // In (D,N,R,S).
@@ -68,8 +68,8 @@ class GridPass {
   }
 
   // In (D,N,R+S).
-  GRIDLSTM_DEVICE Index line(Index sample, Place at, int axis) const {
-    return (direction * p.samples + sample) * (R + S) + (axis == 0 ? at.row : R + at.col);
+  GRIDLSTM_DEVICE Index line(Index sample, Place site, int axis) const {
+    return (direction * p.samples + sample) * (R + S) + (axis == 0 ? site.row : R + site.col);
   }
 
   // Nonzero if the cell exists and is not masked. Testing it waits for the load, so do that late.

@@ -52,8 +52,9 @@ inline double estimated_cycles(const RecurrenceSizes& p, const Plan& plan, const
   // Diagonals grow and then shrink alike, so a few from the first half stand for all.
   constexpr int kDiagonals = 3;
   double step = 0;
-  for (int at = 0; at < kDiagonals; ++at) {
-    const Index length = std::min({steps * (2 * at + 1) / (4 * kDiagonals) + 1, p.rows, p.cols});
+  for (int diagonal = 0; diagonal < kDiagonals; ++diagonal) {
+    const Index length =
+        std::min({steps * (2 * diagonal + 1) / (4 * kDiagonals) + 1, p.rows, p.cols});
     const Index rows = ceil_div<Index>(p.samples, plan.groups) * length;
     const Index items = ceil_div<Index>(rows, kTileRows) * plan.tiles_per_slice;
     const Index rounds = round_count(plan, rows);

@@ -1,5 +1,5 @@
-// What an epilogue computes with: four consecutive hidden units in one lane, which is one 8-byte or
-// 16-byte access. Four neighbouring lanes then cover whole 32-byte sectors.
+// Defines the *quad* that an epilogue computes with: four consecutive hidden units in one lane,
+// which is one 8-byte or 16-byte access. Four neighbouring lanes then cover whole 32-byte sectors.
 #pragma once
 
 #include "hardware.cuh"
@@ -26,10 +26,10 @@ struct Packed {
   }
 
   GRIDLSTM_DEVICE void add_to(Quad& to) const {
-    Quad own;
-    unpack(own);
+    Quad values;
+    unpack(values);
     GRIDLSTM_UNROLL
-    for (int u = 0; u < kQuadUnits; ++u) to[u] += own[u];
+    for (int u = 0; u < kQuadUnits; ++u) to[u] += values[u];
   }
 };
 

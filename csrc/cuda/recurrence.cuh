@@ -36,9 +36,10 @@ GRIDLSTM_DEVICE void load_weights(const Pass& pass, const Tiling& tiling, const 
   const Word thread = unhoisted(thread_index());
   const int piece = thread % kPieces;
   GRIDLSTM_ROLLED
-  for (int at = thread / kPieces; at < share.tiles * kQuarters * kColumns;
-       at += plan.warps * kWarpLanes / kPieces) {
-    const int part = at / kColumns, column = at % kColumns, band = column / kBandColumns;
+  for (int block_column = thread / kPieces; block_column < share.tiles * kQuarters * kColumns;
+       block_column += plan.warps * kWarpLanes / kPieces) {
+    const int part = block_column / kColumns, column = block_column % kColumns,
+              band = column / kBandColumns;
     const int tile = share.first_tile + part / kQuarters;
     const int unit = tiling.first_unit(tile) + band / kGates * kBandColumns +
                      unit_of_column(column % kBandColumns);
@@ -88,8 +89,8 @@ template <typename Item>
 GRIDLSTM_DEVICE Operand locate_rows(Item& item, const Tiling& tiling, const Share& share,
                                     int first_row, int rows, int quarter_index, int lane) {
   const Quarter quarter = tiling.quarter(quarter_index);
-  const unsigned at = lane < rows ? first_row + lane : 0, each = item.rows();
-  const int sample = share.first_sample + at / each, row = at % each;
+  const unsigned operand_row = lane < rows ? first_row + lane : 0, each = item.rows();
+  const int sample = share.first_sample + operand_row / each, row = operand_row % each;
   const Index run = lane < rows ? item.operand_run(sample, row, quarter.run) : -1;
 
   Operand operand{static_cast<const char*>(item.operand()) + quarter.first, quarter.bytes, {}};
@@ -97,8 +98,8 @@ GRIDLSTM_DEVICE Operand locate_rows(Item& item, const Tiling& tiling, const Shar
   for (int i = 0; i < kLaneRows; ++i) {
     operand.rows[i] = shuffle(run * tiling.run_bytes(), row_of_lane(quarter_index, lane, i));
   }
-  const int own = row_of_lane(quarter_index, lane, 0);
-  item.locate(shuffle(sample, own), shuffle(row, own), own < rows);
+  const int lane_row = row_of_lane(quarter_index, lane, 0);
+  item.locate(shuffle(sample, lane_row), shuffle(row, lane_row), lane_row < rows);
   return operand;
 }
 
@@ -152,9 +153,9 @@ void recurrence_kernel(GRIDLSTM_ARGUMENT(typename Pass::Launch) launch) {
     const int items = ceil_div(share.samples * pass.max_rows(step), kTileRows) * share.tiles;
     for (int round = 0; round < items; round += plan.warps / kQuarters) {
       const int lane = unhoisted(thread_index()) % kWarpLanes;
-      const unsigned at = round + warp / kQuarters, tiles = share.tiles;
-      const int own_tile = at % tiles, tile = share.first_tile + own_tile;
-      const int first_row = at / tiles * kTileRows;
+      const unsigned item_index = round + warp / kQuarters, tiles = share.tiles;
+      const int tile_in_slice = item_index % tiles, tile = share.first_tile + tile_in_slice;
+      const int first_row = item_index / tiles * kTileRows;
       typename Pass::Item item(pass, step, tiling.axis_of(tile));
       const int rows = item.samples_of(share) * item.rows() - first_row;
       const bool waits = round == 0 && step > launch.first_step;
@@ -178,9 +179,9 @@ void recurrence_kernel(GRIDLSTM_ARGUMENT(typename Pass::Launch) launch) {
           sync_block();  // every warp has used up the last window
           load_weights<kBands>(pass, tiling, plan, share, weights, first, count);
         }
-        const int part = own_tile * kQuarters + quarter;
-        const Word own_weights = weights + part * plan.window * Tile::kWeightChunkBytes;
-        if (rows > 0) product.multiply(count, own_weights);
+        const int part = tile_in_slice * kQuarters + quarter;
+        const Word warp_weights = weights + part * plan.window * Tile::kWeightChunkBytes;
+        if (rows > 0) product.multiply(count, warp_weights);
       }
       if (rows <= 0) continue;
       add_quarters_and_bias(product, pass, tiling, tiling.axis_of(tile), unit);

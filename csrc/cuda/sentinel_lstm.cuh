@@ -36,8 +36,8 @@ class ScanItem {
                               : share.samples;
   }
 
-  GRIDLSTM_DEVICE void locate(int given, int /*row*/, bool exists) {
-    sample = given, present = exists;
+  GRIDLSTM_DEVICE void locate(int lane_sample, int /*row*/, bool exists) {
+    sample = lane_sample, present = exists;
     Word word[1];
     load_global<true>(word, Floats{p.lengths}.at(sample), present && !packed());
     length = packed() ? t + 1 + has_next_row(sample) : static_cast<int>(word[0]);
@@ -49,10 +49,14 @@ class ScanItem {
   GRIDLSTM_DEVICE ScanItem(const ScanParams<void>& p, int t)
       : p(p), H(p.hidden), t(t), first_(start(t)), next_(start(t + 1)), end_(start(t + 2)) {}
 
-  GRIDLSTM_DEVICE Index row(int of) const { return packed() ? first_ + of : of * p.steps + t; }
-  GRIDLSTM_DEVICE Index next_row(int of) const { return packed() ? next_ + of : row(of) + 1; }
-  GRIDLSTM_DEVICE bool has_next_row(int of) const {
-    return packed() ? next_ + of < end_ : t + 1 < p.steps;
+  GRIDLSTM_DEVICE Index row(int batch_index) const {
+    return packed() ? first_ + batch_index : batch_index * p.steps + t;
+  }
+  GRIDLSTM_DEVICE Index next_row(int batch_index) const {
+    return packed() ? next_ + batch_index : row(batch_index) + 1;
+  }
+  GRIDLSTM_DEVICE bool has_next_row(int batch_index) const {
+    return packed() ? next_ + batch_index < end_ : t + 1 < p.steps;
   }
 
   // In (rows,H).
@@ -116,8 +120,8 @@ struct ScanForward {
     GRIDLSTM_DEVICE Item(const ScanForward& pass, int step, int /*axis*/) : Base(pass.p, step) {}
 
     GRIDLSTM_DEVICE const void* operand() const { return p.h_in; }
-    GRIDLSTM_DEVICE Index operand_run(int of, int /*row*/, int /*run*/) const {
-      return this->row(of);
+    GRIDLSTM_DEVICE Index operand_run(int batch_index, int /*row*/, int /*run*/) const {
+      return this->row(batch_index);
     }
 
     GRIDLSTM_DEVICE Inputs load(int unit) const {
@@ -192,8 +196,8 @@ struct ScanBackward {
         : Base(pass.p, static_cast<int>(pass.p.steps) - 1 - step) {}
 
     GRIDLSTM_DEVICE const void* operand() const { return p.d_gates; }
-    GRIDLSTM_DEVICE Index operand_run(int of, int /*row*/, int /*run*/) const {
-      return this->has_next_row(of) ? this->next_row(of) : -1;
+    GRIDLSTM_DEVICE Index operand_run(int batch_index, int /*row*/, int /*run*/) const {
+      return this->has_next_row(batch_index) ? this->next_row(batch_index) : -1;
     }
 
     // Past a sample's length, nothing is read, and so its d_gates are zero.

@@ -1,6 +1,6 @@
-// What spatial_attention does around its sweep: the weights before it, and the context after.
-// Equation numbers are those of "Image Caption Generation with Hierarchical Contextual Visual
-// Spatial Attention". The inner tanh stays in registers, and backward computes it again.
+// Computes what spatial_attention needs around its sweep: the weights before it, and the context
+// after. Equation numbers are those of "Image Caption Generation with Hierarchical Contextual
+// Visual Spatial Attention". The inner tanh stays in registers, and backward computes it again.
 //
 // A word has few captions, so their cells or their units are split over warps too, to fill the GPU.
 #pragma once
@@ -22,7 +22,7 @@ template <typename Values, typename Terms>
 GRIDLSTM_DEVICE float sum_units(Values rows, Index first, Index count, Index width,
                                 const Terms& terms) {
   const int lane = thread_index() % kWarpLanes;
-  float sums[kWarpCells] = {}, mine = 0.0f;
+  float sums[kWarpCells] = {}, lane_sum = 0.0f;
   GRIDLSTM_ROLLED
   for (int unit = lane * kQuadUnits; unit < width; unit += kWarpUnits) {
     Quad loaded[kWarpCells];
@@ -31,16 +31,17 @@ GRIDLSTM_DEVICE float sum_units(Values rows, Index first, Index count, Index wid
       rows.load(loaded[i], (first + i) * width + unit, i < count);
     const auto term = terms(unit);
     GRIDLSTM_UNROLL
-    for (int at = 0; at < kWarpCells * kQuadUnits; ++at) {
-      sums[at / kQuadUnits] += term(loaded[at / kQuadUnits][at % kQuadUnits], at % kQuadUnits);
+    for (int element = 0; element < kWarpCells * kQuadUnits; ++element) {
+      sums[element / kQuadUnits] +=
+          term(loaded[element / kQuadUnits][element % kQuadUnits], element % kQuadUnits);
     }
   }
   GRIDLSTM_UNROLL
   for (int i = 0; i < kWarpCells; ++i) {
     const float sum = sum_lanes(sums[i]);
-    mine = lane == i ? sum : mine;
+    lane_sum = lane == i ? sum : lane_sum;
   }
-  return mine;
+  return lane_sum;
 }
 
 // Calls add(weight, quad) for `count` quads. load(quad, i, wanted) gives each, and returns its
@@ -96,14 +97,16 @@ void spatial_attention_softmax_fwd_kernel(GRIDLSTM_ARGUMENT(AttentionWeightsPara
   if (warp_in_grid() >= p.rows) return;
   const Index end = (warp_in_grid() + 1) * p.cells,
               first = end - p.cells + thread_index() % kWarpLanes;
-  const auto score = [&](Index at) { return CachedFloats{p.scores}.load_one(at, true); };
+  const auto score = [&](Index offset) { return CachedFloats{p.scores}.load_one(offset, true); };
   float highest = -FLT_MAX, total = 0.0f;
-  for (Index at = first; at < end; at += kWarpLanes) highest = larger(highest, score(at));
+  for (Index offset = first; offset < end; offset += kWarpLanes)
+    highest = larger(highest, score(offset));
   highest = max_lanes(highest);
-  for (Index at = first; at < end; at += kWarpLanes) total += fast_exp(score(at) - highest);
+  for (Index offset = first; offset < end; offset += kWarpLanes)
+    total += fast_exp(score(offset) - highest);
   const float scale = fast_reciprocal(sum_lanes(total));
-  for (Index at = first; at < end; at += kWarpLanes) {
-    Floats{p.alpha}.store_one(at, fast_exp(score(at) - highest) * scale);
+  for (Index offset = first; offset < end; offset += kWarpLanes) {
+    Floats{p.alpha}.store_one(offset, fast_exp(score(offset) - highest) * scale);
   }
 }
 
@@ -120,17 +123,20 @@ void spatial_attention_bwd_kernel(GRIDLSTM_ARGUMENT(AttentionWeightsParams<void>
   const int lane = thread_index() % kWarpLanes;
   const Index unit = band * kBandColumns + lane % 4 * kQuadUnits,
               keys = load_int(p.images, row) * N;
-  const auto of = [&](const float* buffer, Index cell) {
+  const auto load_cell = [&](const float* buffer, Index cell) {
     return CachedFloats{buffer}.load_one(row * N + cell, buffer && cell < N);
   };
-  const auto d_alpha = [&](Index cell) { return of(p.d_alpha, cell) + of(p.d_alpha_grid, cell); };
+  const auto d_alpha = [&](Index cell) {
+    return load_cell(p.d_alpha, cell) + load_cell(p.d_alpha_grid, cell);
+  };
 
   float mean = 0.0f;
-  for (Index cell = lane; cell < N; cell += kWarpLanes) mean += of(p.alpha, cell) * d_alpha(cell);
+  for (Index cell = lane; cell < N; cell += kWarpLanes)
+    mean += load_cell(p.alpha, cell) * d_alpha(cell);
   mean = sum_lanes(mean);
   const auto d_score = [&](Index cell) {
-    const float squashed = of(p.bias ? p.scores : nullptr, cell);
-    return of(p.alpha, cell) * (d_alpha(cell) - mean) * (1.0f - squashed * squashed);
+    const float squashed = load_cell(p.bias ? p.scores : nullptr, cell);
+    return load_cell(p.alpha, cell) * (d_alpha(cell) - mean) * (1.0f - squashed * squashed);
   };
   for (Index cell = lane; band == 0 && cell < N; cell += kWarpLanes) {
     Floats{p.d_scores}.store_one(row * N + cell, d_score(cell));
@@ -170,13 +176,17 @@ struct ContextLane {
         unit(warp_in_grid() % parts * kWarpUnits + first_unit) {}
 
   // The lines of the axis that a unit belongs to, and how many of the last of them are read.
-  GRIDLSTM_DEVICE Index lines(Index at) const { return at < E / 2 ? p.grid_rows : p.grid_cols; }
-  GRIDLSTM_DEVICE Index read_lines(Index at) const { return p.edges ? lines(at) : 1; }
+  GRIDLSTM_DEVICE Index lines(Index readout_unit) const {
+    return readout_unit < E / 2 ? p.grid_rows : p.grid_cols;
+  }
+  GRIDLSTM_DEVICE Index read_lines(Index readout_unit) const {
+    return p.edges ? lines(readout_unit) : 1;
+  }
 
   // In `states`, so many lines before the last of that axis.
-  GRIDLSTM_DEVICE Index state(Index at, Index back) const {
-    const Index line = p.grid_rows + (at < E / 2 ? 0 : p.grid_cols) - 1 - back;
-    return (row * (p.grid_rows + p.grid_cols) + line) * (E / 2) + at % (E / 2);
+  GRIDLSTM_DEVICE Index state(Index readout_unit, Index back) const {
+    const Index line = p.grid_rows + (readout_unit < E / 2 ? 0 : p.grid_cols) - 1 - back;
+    return (row * (p.grid_rows + p.grid_cols) + line) * (E / 2) + readout_unit % (E / 2);
   }
 
   // The mean of term(unit, values) over the units that are not padding. Padding must add zeros.
@@ -184,9 +194,9 @@ struct ContextLane {
   GRIDLSTM_DEVICE float mean(const Term& term) const {
     float sum = 0.0f;
     GRIDLSTM_ROLLED
-    for (Index at = first_unit; at < E; at += kWarpUnits) {
+    for (Index readout_unit = first_unit; readout_unit < E; readout_unit += kWarpUnits) {
       Quad values = {};
-      term(at, values);
+      term(readout_unit, values);
       sum += values[0] + values[1] + (values[2] + values[3]);
     }
     return sum_lanes(sum) * fast_reciprocal(4.0f * p.norm_hidden);
@@ -201,51 +211,51 @@ template <Precision P>
 GRIDLSTM_KERNEL(kBlockWarps, 4)
 void spatial_attention_context_fwd_kernel(GRIDLSTM_ARGUMENT(ContextParams<void>) p) {
   using Values = Buffer<P, true>;
-  const ContextLane own(p);
-  if (own.row >= p.rows) return;
-  const auto read_out = [&](Index at, Quad& sum) {
-    add_weighted(sum, own.read_lines(at), [&](Quad& to, Index back, bool wanted) {
-      CachedFloats{p.states}.load(to, own.state(at, back), wanted);
+  const ContextLane lane(p);
+  if (lane.row >= p.rows) return;
+  const auto read_out = [&](Index readout_unit, Quad& sum) {
+    add_weighted(sum, lane.read_lines(readout_unit), [&](Quad& to, Index back, bool wanted) {
+      CachedFloats{p.states}.load(to, lane.state(readout_unit, back), wanted);
       return 1.0f;
     });
   };
   float mean = 0.0f, scale = 1.0f;
-  const auto centred = [&](Index at, Quad& values) {
-    read_out(at, values);
+  const auto centred = [&](Index readout_unit, Quad& values) {
+    read_out(readout_unit, values);
     GRIDLSTM_UNROLL
     for (int u = 0; u < kQuadUnits; ++u)
-      values[u] = at % p.hidden + u < p.norm_hidden ? values[u] - mean : 0.0f;
+      values[u] = readout_unit % p.hidden + u < p.norm_hidden ? values[u] - mean : 0.0f;
   };
   if (p.norm_weight) {
-    mean = own.mean(read_out);
-    const float variance = own.mean([&](Index at, Quad& values) {
-      centred(at, values);
+    mean = lane.mean(read_out);
+    const float variance = lane.mean([&](Index readout_unit, Quad& values) {
+      centred(readout_unit, values);
       for (float& value : values) value *= value;
     });
     scale = fast_reciprocal(sqrtf(variance + p.eps));
-    if (own.unit == 0) Floats{p.scale}.store_one(own.row, scale);
+    if (lane.unit == 0) Floats{p.scale}.store_one(lane.row, scale);
   }
-  if (own.unit >= own.E) return;
+  if (lane.unit >= lane.E) return;
 
   Quad context = {};
   if (p.states) {
-    centred(own.unit, context);
+    centred(lane.unit, context);
     for (float& value : context) value *= scale;
-    Floats{p.readout}.store(own.row * own.E + own.unit, context);
+    Floats{p.readout}.store(lane.row * lane.E + lane.unit, context);
   }
   if (p.norm_weight) {
     Quad weight;
-    Values{p.norm_weight}.load(weight, own.unit, true);
+    Values{p.norm_weight}.load(weight, lane.unit, true);
     GRIDLSTM_UNROLL
     for (int u = 0; u < kQuadUnits; ++u) context[u] *= weight[u];
-    Values{p.norm_bias}.add(context, own.unit, true);
+    Values{p.norm_bias}.add(context, lane.unit, true);
   }
-  const Index values = load_int(p.images, own.row) * own.N;
-  add_weighted(context, p.values ? own.N : 0, [&](Quad& to, Index cell, bool wanted) {
-    Values{p.values}.load(to, (values + cell) * own.E + own.unit, wanted);
-    return CachedFloats{p.alpha}.load_one(own.row * own.N + cell, wanted);
+  const Index values = load_int(p.images, lane.row) * lane.N;
+  add_weighted(context, p.values ? lane.N : 0, [&](Quad& to, Index cell, bool wanted) {
+    Values{p.values}.load(to, (values + cell) * lane.E + lane.unit, wanted);
+    return CachedFloats{p.alpha}.load_one(lane.row * lane.N + cell, wanted);
   });
-  Values{p.context}.store(own.row * own.E + own.unit, context);
+  Values{p.context}.store(lane.row * lane.E + lane.unit, context);
 }
 
 // The first warps go back through the LayerNorm to the states, as laid out forward. Each of the
@@ -254,10 +264,10 @@ template <Precision P>
 GRIDLSTM_KERNEL(kBlockWarps, 4)
 void spatial_attention_context_bwd_kernel(GRIDLSTM_ARGUMENT(ContextParams<void>) p) {
   using Values = Buffer<P, true>;
-  const ContextLane own(p);
-  const Index N = own.N, E = own.E;
-  if (own.row >= p.rows) {
-    const Index parts = ceil_div<Index>(N, kWarpCells), warp = warp_in_grid() - p.rows * own.parts;
+  const ContextLane lane(p);
+  const Index N = lane.N, E = lane.E;
+  if (lane.row >= p.rows) {
+    const Index parts = ceil_div<Index>(N, kWarpCells), warp = warp_in_grid() - p.rows * lane.parts;
     const Index row = warp / parts, first = warp % parts * kWarpCells;
     if (row >= p.rows || !p.values) return;
     const float sum = sum_units(Values{p.values}, load_int(p.images, row) * N + first, N - first, E,
@@ -280,29 +290,29 @@ void spatial_attention_context_bwd_kernel(GRIDLSTM_ARGUMENT(ContextParams<void>)
     GRIDLSTM_UNROLL
     for (int u = 0; u < kQuadUnits; ++u) values[u] *= factors[u];
   };
-  const auto given = [&](Index at, Quad& values) {
-    Values{p.d_context}.load(values, own.row * E + at, true);
-    if (p.norm_weight) times(values, Values{p.norm_weight}, at);
+  const auto load_d_normalized = [&](Index readout_unit, Quad& values) {
+    Values{p.d_context}.load(values, lane.row * E + readout_unit, true);
+    if (p.norm_weight) times(values, Values{p.norm_weight}, readout_unit);
   };
   float mean = 0.0f, slope = 0.0f;
   if (p.norm_weight) {
-    mean = own.mean(given);
-    slope = own.mean([&](Index at, Quad& values) {
-      given(at, values);
-      times(values, CachedFloats{p.readout}, own.row * E + at);
+    mean = lane.mean(load_d_normalized);
+    slope = lane.mean([&](Index readout_unit, Quad& values) {
+      load_d_normalized(readout_unit, values);
+      times(values, CachedFloats{p.readout}, lane.row * E + readout_unit);
     });
   }
-  if (own.unit >= E) return;
+  if (lane.unit >= E) return;
 
   Quad d_state, readout;
-  given(own.unit, d_state);
-  CachedFloats{p.readout}.load(readout, own.row * E + own.unit, p.norm_weight);
-  const float scale = p.norm_weight ? CachedFloats{p.scale}.load_one(own.row, true) : 1.0f;
+  load_d_normalized(lane.unit, d_state);
+  CachedFloats{p.readout}.load(readout, lane.row * E + lane.unit, p.norm_weight);
+  const float scale = p.norm_weight ? CachedFloats{p.scale}.load_one(lane.row, true) : 1.0f;
   GRIDLSTM_UNROLL
   for (int u = 0; u < kQuadUnits; ++u)
     d_state[u] = (d_state[u] - mean - readout[u] * slope) * scale;
-  for (Index back = 0; back < own.lines(own.unit); ++back) {
-    Floats{p.states}.store(own.state(own.unit, back), d_state);
+  for (Index back = 0; back < lane.lines(lane.unit); ++back) {
+    Floats{p.states}.store(lane.state(lane.unit, back), d_state);
     if (!p.edges)
       for (float& value : d_state) value = 0.0f;
   }

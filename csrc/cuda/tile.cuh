@@ -1,5 +1,5 @@
-// A warpgroup's product of kTileRows operand rows with one tile of weights. It knows nothing of
-// grids.
+// Computes a warpgroup's product of kTileRows operand rows with one tile of weights. It knows
+// nothing of grids.
 //
 // The weights are in shared memory. Each warp multiplies a quarter of the depth, and streams that
 // part of the operand from L2 through a ring of its own. Then the warps exchange their sums, and
@@ -116,12 +116,12 @@ class WarpTile {
       sync_warpgroup(warp_ / kQuarters);
       GRIDLSTM_UNROLL
       for (int pair = first; pair < smaller(first + kBatch, kPairs); ++pair) {
-        float others[kOthers][2], *own = sum(pair, 0);
+        float others[kOthers][2], *total = sum(pair, 0);
         GRIDLSTM_UNROLL
         for (int i = 1; i < kQuarters; ++i) load_shared(others[i - 1], slot(warp_ ^ i, pair, i));
         GRIDLSTM_UNROLL
         for (int u = 0; u < 2; ++u)
-          own[u] = (own[u] + others[0][u]) + (others[1][u] + others[2][u]);
+          total[u] = (total[u] + others[0][u]) + (others[1][u] + others[2][u]);
       }
       sync_warpgroup(warp_ / kQuarters);  // the rings are written again
     }
@@ -201,8 +201,8 @@ class WarpTile {
         load_shared(a[i], rows + piece_offset(lane_ / 4 + 8 * i, piece));
       }
       GRIDLSTM_UNROLL
-      for (int at = 0; at < Bands * kQuadUnits; ++at) {
-        const int band = at / kQuadUnits, u = at % kQuadUnits;
+      for (int element = 0; element < Bands * kQuadUnits; ++element) {
+        const int band = element / kQuadUnits, u = element % kQuadUnits;
         const int column = band * kBandColumns + u / 2 * 8 + u % 2 + lane_ % 4 * 2;
         float b[4];
         load_shared(b, weights + piece_offset(column, piece));

@@ -29,8 +29,8 @@ GRIDLSTM_DEVICE float max_lanes(float value) {
   return value;
 }
 
-GRIDLSTM_DEVICE int load_int(const std::int32_t* from, Index at, bool wanted = true) {
-  return static_cast<int>(as_word(CachedFloats{from}.load_one(at, wanted)));
+GRIDLSTM_DEVICE int load_int(const std::int32_t* from, Index index, bool wanted = true) {
+  return static_cast<int>(as_word(CachedFloats{from}.load_one(index, wanted)));
 }
 
 // Returns true, as a recurrence does that took one launch.

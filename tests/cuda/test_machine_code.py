@@ -60,13 +60,13 @@ def test_the_machine_code(arch):
 @pytest.mark.parametrize("arch", BUILT_BY_DEFAULT)
 def test_no_product_loop_computes_its_addresses_again(arch):
     """That would take about 60 more instructions a chunk."""
-    found = set()
+    product_counts = set()
     for (precision, name), kernel in compiled(arch).items():
         if "16" in precision and "/" in name:
             instructions, products, _ = compile_cuda.per_chunk(kernel["code"])
             assert instructions <= 40 + 1.5 * products, (precision, name)
-            found.add(products)
-    assert found == {8, 16, 32, 40, 64}
+            product_counts.add(products)
+    assert product_counts == {8, 16, 32, 40, 64}
 
 
 @pytest.mark.parametrize("arch", BUILT_BY_DEFAULT)
@@ -84,8 +84,8 @@ def test_a_sweeps_chunk_takes_the_documented_instructions(arch, name, products, 
     code = compiled(arch)["bfloat16", name]["code"]
     if "release 13.0," not in build.run([build.find_nvcc(), "--version"], build.SOURCES):
         pytest.skip("the documented counts are those of nvcc 13.0")
-    instructions, found, _ = compile_cuda.per_chunk(code)
-    assert found == products
+    instructions, counted, _ = compile_cuda.per_chunk(code)
+    assert counted == products
     assert instructions <= most
 
 

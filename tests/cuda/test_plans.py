@@ -59,8 +59,8 @@ def assert_sound(plan, sizes, gpu):
     assert len(plan["shares"]) == plan["blocks"]
     assert hidden <= plan["units_per_axis"] < hidden + 32
     block_groups = collections.defaultdict(list)
-    for block_group, direction, first_unit, units, *own_samples in plan["shares"]:
-        block_groups[(block_group, direction, *own_samples)].append((first_unit, units))
+    for block_group, direction, first_unit, units, *group_samples in plan["shares"]:
+        block_groups[(block_group, direction, *group_samples)].append((first_unit, units))
     assert sorted(key[0] for key in block_groups) == list(range(directions * plan["groups"]))
     for units in block_groups.values():
         assert len(units) == plan["slices"]

@@ -36,9 +36,9 @@ def a_gpu_for_each_kind_of_plan(sizes, mode):
     describe, gpus, kinds = emulation.load()[0].describe_plan, [], set()
     for count, size, stepwise in itertools.product((3, 12), (227, 99, 64, 48), (False, True)):
         gpu = {"multiprocessors": count, "shared_bytes": size * 1024, "cooperative": True}
-        own = {kind_of(describe(mode, b, not stepwise, **sizes, **gpu), b) for b in (False, True)}
-        if own - kinds:
-            kinds |= own
+        new = {kind_of(describe(mode, b, not stepwise, **sizes, **gpu), b) for b in (False, True)}
+        if new - kinds:
+            kinds |= new
             gpus.append(Emulated(stepwise=stepwise, properties=gpu | {"seed": len(gpus)}))
     return gpus
 
@@ -47,12 +47,12 @@ def a_gpu_for_each_kind_of_plan(sizes, mode):
 @pytest.mark.parametrize("op", CASES)
 def test_every_plan_gives_the_same_bits(op, mode):
     problem, sizes = CASES[op]
-    given = move(problem, "cpu", dtype_of(mode), True)
+    inputs = move(problem, "cpu", dtype_of(mode), True)
     targets, results = a_gpu_for_each_kind_of_plan(sizes, mode), []
     for target in targets:
         with target.active():
-            out = joined(getattr(functional, op)(**given))
-            results.append([out, *gradients(out.sum(), given, None).values()])
+            out = joined(getattr(functional, op)(**inputs))
+            results.append([out, *gradients(out.sum(), inputs, None).values()])
     assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
 
     kinds = {kind_of(plan, plan["backward"]) for target in targets for plan in target.plans}

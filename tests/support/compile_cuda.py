@@ -69,7 +69,7 @@ def _product_loops(code):
     for branch in code:
         if branch.name.startswith("BRA"):
             target = int(re.findall(r"0x\w+", branch.operands)[-1], 16)
-            loops.append({at for at in code if target <= at.address <= branch.address})
+            loops.append({line for line in code if target <= line.address <= branch.address})
     return sorted((loop for loop in loops if count(loop, "HMMA")), key=len)
 
 
@@ -78,7 +78,7 @@ def per_chunk(code):
     loops = _product_loops(code)
     outer = next(loop for loop in loops if count(loop, "LDGSTS"))
     # An inner loop is over the two halves of a chunk.
-    run = [*outer, *(at for loop in loops if loop < outer for at in loop)]
+    run = [*outer, *(line for loop in loops if loop < outer for line in loop)]
     chunks = count(run, "LDGSTS") / 4  # a lane copies four rows of each
     totals = len(run), count(run, "HMMA"), sum(instruction.stall for instruction in run)
     return [total / chunks for total in totals]
@@ -92,7 +92,7 @@ def rest_of_round(code):
 
 def kernels(arch, disassemble=True, flags=(), precisions=PRECISIONS):
     """What each kernel uses, by (precision, name). The flags are the real build's, and `flags`."""
-    found = {}
+    compiled = {}
     with build_folder(f"sm_{arch}{''.join(flags)}") as folder:
         command = [*build.cuda_compiler(), *build.gpu_flags(f"{arch / 10}"), "-Werror=all-warnings"]
         steps = build.cuda_kernel_steps([*command, *flags], build.SOURCES / "cuda")
@@ -101,11 +101,11 @@ def kernels(arch, disassemble=True, flags=(), precisions=PRECISIONS):
         for precision, step in steps.items():
             for name, usage in _by_kernel(_cuobjdump("-res-usage", folder / step.output)).items():
                 counts = re.findall(r"\b(REG|STACK):(\d+)", usage)
-                found[precision, name] = {resource: int(number) for resource, number in counts}
+                compiled[precision, name] = {resource: int(number) for resource, number in counts}
             code = _by_kernel(_cuobjdump("-sass", folder / step.output)) if disassemble else {}
             for name, text in code.items():
-                found[precision, name]["code"] = _instructions(text)
-    return found
+                compiled[precision, name]["code"] = _instructions(text)
+    return compiled
 
 
 def print_loops():
@@ -118,10 +118,10 @@ def print_loops():
 
 
 def print_tables():
-    found = [kernels(arch, disassemble=False) for arch in ARCHITECTURES]
-    for name in sorted({name for _, name in found[0]}):
+    compiled = [kernels(arch, disassemble=False) for arch in ARCHITECTURES]
+    for name in sorted({name for _, name in compiled[0]}):
         counts = (
-            [k[key]["REG"] for k in found if key in k] for key in ((p, name) for p in PRECISIONS)
+            [k[key]["REG"] for k in compiled if key in k] for key in ((p, name) for p in PRECISIONS)
         )
         print("|", " | ".join([f"`{name}`", *(" / ".join(map(str, c)) for c in counts)]), "|")
 

@@ -86,10 +86,10 @@ def load(mutation=None):
         as_host_code = [*compiler, "-x", "c++"]
         kernels = build.cuda_kernel_steps(as_host_code, sources)
         if mutation:
-            at = build.CUDA_PRECISIONS.index("kFloat16")
+            position = build.CUDA_PRECISIONS.index("kFloat16")
             changed = _stage(folder / name, mutation)
             command = [word.replace(str(sources), str(changed)) for word in as_host_code]
-            kernels[at] = build.cuda_kernel_steps(command, changed, name)[at]
+            kernels[position] = build.cuda_kernel_steps(command, changed, name)[position]
         objects = [
             build.compile_step("module", sources / "module.cpp", compiler + build.binding_flags()),
             *(
