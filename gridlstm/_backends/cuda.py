@@ -1,4 +1,4 @@
-"""The `cuda` backend launches the kernels in csrc/cuda."""
+"""The `cuda` backend launches the kernels in csrc/cuda. launch.h says what they need."""
 
 import functools
 import os

@@ -62,6 +62,5 @@ class ScanParams(KernelParams):
             "samples": len(self.states),
             "steps": self.steps,
             "hidden": self.weight_hh.shape[1],
-            "gate_count": len(self.weight_hh) // self.weight_hh.shape[1],
             "from_zero": self.from_zero,
         }
