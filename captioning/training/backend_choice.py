@@ -77,7 +77,7 @@ def _run_trial(run: Run, data: Data, device: torch.device, backend: str) -> Tria
         batch = next(first_epoch)[0]
     trial = try_backend(_with_backend(run, backend, device), batch, device)
     if trial.failure:
-        logger.warning(f"The {backend} backend cannot run: {trial.failure}")
+        logger.warning(f"Passing over the {backend} backend: {trial.failure}")
     return trial
 
 

@@ -31,11 +31,15 @@ def is_untrained(folder: Path) -> bool:
     A trainer writes LAST at step 0, before BEST or any curve. So a folder with either of those but
     no LAST is a run from which files were removed.
     """
-    has_best = (folder / BEST).exists()
-    if not (folder / LAST).exists():
-        return (folder / _LOCK).exists() and not has_best and not any(folder.glob(_EVENT_FILES))
+    has_best, has_last = (folder / BEST).exists(), (folder / LAST).exists()
+    if not has_last and (has_best or any(folder.glob(_EVENT_FILES))):
+        return False
+    if not has_last and not (folder / MANIFEST).exists():
+        return (folder / _LOCK).exists()
     try:
         run = Run.open(folder)
+        if not has_last:
+            return True
         steps = read_progress(run, LAST).get("position", {}).get("steps")
         return not (steps or saved_epochs(run, LAST) or (has_best and saved_epochs(run, BEST)))
     except UserError:  # what cannot be read may be anything
@@ -44,6 +48,10 @@ def is_untrained(folder: Path) -> bool:
 
 def check_available(folder: Path) -> None:
     """Refuses a folder for a new run, unless it is empty or its run is untrained."""
+    try:
+        str(folder).encode()
+    except UnicodeError as error:  # neither safetensors nor TensorBoard opens such a path
+        raise UserError(f"the path {str(folder)!a} is not UTF-8; choose another --out") from error
     if is_untrained(folder):
         return
     if (folder / MANIFEST).exists():

@@ -125,9 +125,10 @@ class Tracker:
 
         def write() -> None:
             with self._run.reporting_write_errors():
+                folder = self._run.folder / CURVES
+                folder.mkdir(exist_ok=True)  # a user may have cleared the curves meanwhile
                 if self._writer is None:
                     # purge_step hides what a killed trainer wrote after its last checkpoint.
-                    folder = self._run.folder / CURVES
                     self._writer = SummaryWriter(folder, purge_step=self._first_step)
                 for step, values in points:
                     for tag, value in values.items():

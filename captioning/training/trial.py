@@ -68,20 +68,21 @@ def _stages(device: torch.device, run: Run, batch: MicroBatch) -> Iterator[str |
     loss = graphs.GraphedLoss(without_dropout.new_model(run.backend).to(device), config)
     features, factor = batch.inputs.to(device), torch.tensor(batch.per_word, device=device)
 
-    def gradients(captures: bool) -> torch.Tensor:
-        loss.captures = captures
+    def gradients() -> torch.Tensor:
         loss.zero_grad()
         with matmul_precision(config.precision):
             loss.add(features, batch.captions, batch.regions, factor)
         return loss.gradients.to("cpu", copy=True)  # which waits for the GPU, and for its faults
 
-    expected = gradients(captures=False)
+    loss.captures = False
+    expected = gradients()
     yield None
     if not graphs.use_cuda_graphs(config, device, epoch=1):
         return
+    loss.captures = True
     try:
-        gradients(captures=True)
-        replayed = gradients(captures=True)  # a second replay finds what the first one left
+        gradients()
+        replayed = gradients()  # a second replay finds what the first one left
     except graphs.CaptureError as error:
         yield error.cause
         return

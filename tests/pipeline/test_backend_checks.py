@@ -249,7 +249,7 @@ def checked(monkeypatch):
 def test_train_passes_over_a_wrong_backend_and_keeps_its_choice(cli, train, tmp_path):
     exec(planted(WRONG), {})
     first = cli(*train, "--out", tmp_path, "--epochs", 1)
-    assert "The cpu backend cannot run: in attention_grid_lstm" in first.err
+    assert "Passing over the cpu backend: in attention_grid_lstm" in first.err
     assert "with the reference backend" in first.err
     resumed = cli(*train, "--out", tmp_path, "--epochs", 2, "--resume")
     assert "Checking" not in resumed.err
@@ -344,7 +344,18 @@ def test_a_capture_that_fails_in_the_trial_costs_one_line(
     assert not Run.open(tmp_path).recipe.training.cuda_graphs
 
 
-def test_so_does_one_that_crashes_the_child(cli, train, tmp_path, monkeypatch, taped):
+@pytest.mark.usefixtures("in_this_process")
+def test_a_capture_that_runs_out_of_memory_is_not_tried_again(
+    cli, train, tmp_path, monkeypatch, taped
+):
+    capture = mock.Mock(side_effect=torch.OutOfMemoryError)
+    monkeypatch.setattr(TapeRecorder, "capture", capture)
+    result = cli(*train, "--out", tmp_path, *GRAPHS, "--backend", "cpu")
+    assert f"Training without CUDA graphs: {graphs.NO_ROOM}" in result.err
+    assert (result.status, capture.call_count) == (0, 1)
+
+
+def test_a_capture_that_crashes_the_child_costs_one_line(cli, train, tmp_path, monkeypatch, taped):
     crash = f"""
 import os
 from gridlstm.captioning.training import graphs

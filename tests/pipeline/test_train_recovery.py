@@ -108,6 +108,26 @@ def test_a_command_that_saved_no_step_can_be_repeated(
     assert [note.read_text() for note in notes] == ["mine"] * 2
 
 
+def test_such_a_command_can_be_repeated_without_its_lock_file(cli, small, tmp_path, monkeypatch):
+    """filelock removes it on Windows, and in some versions everywhere."""
+    start = (*command(small, "concepts-lstm", epochs=1), "--out", tmp_path)
+    at_call(monkeypatch, Trainer, "_fit_detector", 1, fail_on_a_gpu)
+    cli(*start).assert_refused("out of memory")
+    (tmp_path / "train.lock").unlink(missing_ok=True)
+    assert cli(*start).status == 0
+
+
+def test_training_outlives_the_removal_of_its_curves(cli, small, tmp_path, monkeypatch):
+    at_call(monkeypatch, Trainer, "_validate", 2, lambda _: shutil.rmtree(tmp_path / "tensorboard"))
+    assert cli(*command(small), "--out", tmp_path).status == 0
+    assert list(tmp_path.glob("tensorboard/events.*"))
+
+
+def test_a_folder_whose_name_is_not_utf8_is_refused_before_training(cli, small, tmp_path):
+    cli(*command(small), "--out", tmp_path / "caf\udce9").assert_refused("is not UTF-8")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_finished_run_without_its_weights_keeps_its_curves(cli, train, run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("*.safetensors"))
     cli(*train, "--out", copy).assert_refused("already exists")

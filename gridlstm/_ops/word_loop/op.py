@@ -132,16 +132,16 @@ class WordLoop(AttentionArgs):
         dtype, device = kernels.storage_dtype(self.keys.dtype), self.keys.device
         specs = self.saved_specs(dtype)[: None if save else -3]
         saved = [kernels.empty(*spec, device) for spec in specs]
-        gates, leftward, h_in, c_in, contexts, querying, queries, *attention_saved = saved
+        gates, leftward, h_in, c_in, contexts, all_query_inputs, queries, *attention_saved = saved
         Q, V, U = self._weights(dtype, transposed=True)
-        bias, caption_count = to_contiguous(self.context_bias, dtype), self.counts[0]
+        bias, M = to_contiguous(self.context_bias, dtype), self.counts[0]
         inputs, captions = (
             to_contiguous(self.inputs, dtype),
             to_contiguous(self.captions, torch.int32),
         )
-        outputs, queriers = kernels.empty_result(self.result_shapes()[0], dtype, device), []
-        from_context = kernels.empty((caption_count, V.shape[1]), dtype, device)
-        contexts[:caption_count] = self.context
+        outputs, query_inputs = kernels.empty_result(self.result_shapes()[0], dtype, device), []
+        from_context = kernels.empty((M, V.shape[1]), dtype, device)
+        contexts[:M] = self.context
         attention_pass = AttentionForward(
             self,
             kernels,
@@ -152,32 +152,32 @@ class WordLoop(AttentionArgs):
             self.edges,
             self.eps,
         )
-        attention_pass.start(contexts[caption_count:])
+        attention_pass.start(contexts[M:])
 
-        for position, following in itertools.pairwise(self._positions()):
-            count = _size(position.captions)
-            kernels.matmul(contexts[position.captions], V, from_context[:count], bias)
-            if _size(position.entering):
-                kernels.matmul(h_in[position.entering], U, gates[position.prefixes])
+        for step, next_step in itertools.pairwise(self._positions()):
+            count = _size(step.captions)
+            kernels.matmul(contexts[step.captions], V, from_context[:count], bias)
+            if _size(step.entering):
+                kernels.matmul(h_in[step.entering], U, gates[step.prefixes])
             cell = DecoderCellParams(
-                gates=gates[position.prefixes],
-                leftward=_unless_empty(leftward[position.captions]),
-                c_in=_unless_empty(c_in[position.entering]),
-                inputs=inputs[position.prefixes],
+                gates=gates[step.prefixes],
+                leftward=_unless_empty(leftward[step.captions]),
+                c_in=_unless_empty(c_in[step.entering]),
+                inputs=inputs[step.prefixes],
                 from_context=from_context[:count],
-                captions=captions[: _size(position.prefixes)],
-                h=_unless_empty(h_in[following.entering]),
-                c=_unless_empty(c_in[following.entering]),
-                output=outputs[position.captions],
+                captions=captions[: _size(step.prefixes)],
+                h=_unless_empty(h_in[next_step.entering]),
+                c=_unless_empty(c_in[next_step.entering]),
+                output=outputs[step.captions],
             )
             kernels.run(cell)
-            if queried := _size(following.attended):
-                queriers.append(outputs[position.captions][:queried])
-                kernels.matmul(queriers[-1], Q, queries[following.attended])
-                attention_pass.run(following.attended)
+            if queried := _size(next_step.attended):
+                query_inputs.append(outputs[step.captions][:queried])
+                kernels.matmul(query_inputs[-1], Q, queries[next_step.attended])
+                attention_pass.run(next_step.attended)
         if not save:
             return [outputs, contexts], []
-        torch.cat(queriers, out=querying)
+        torch.cat(query_inputs, out=all_query_inputs)
         return [outputs, contexts.to(self.keys.dtype, copy=True)], saved
 
     def backward(
@@ -189,8 +189,8 @@ class WordLoop(AttentionArgs):
         needs: set[str],
     ) -> Gradients:
         saved = [buffer.contiguous() for buffer in saved or self.forward(kernels, tf32, True)[1]]
-        gates, leftward, h_in, c_in, contexts, querying, queries, *attention_saved = saved
-        dtype, caption_count, positions = gates.dtype, self.counts[0], self._positions()
+        gates, leftward, h_in, c_in, contexts, all_query_inputs, queries, *attention_saved = saved
+        dtype, M, positions = gates.dtype, self.counts[0], self._positions()
         (Q, V, U), H = self._weights(dtype, transposed=False), queries.shape[1]
 
         def empty(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
@@ -200,9 +200,9 @@ class WordLoop(AttentionArgs):
         if d_outputs is None:
             d_outputs = empty(len(contexts), H).zero_()
         d_gates, d_contexts, d_queries = (empty(*like.shape) for like in (gates, contexts, queries))
-        d_from_context, d_queried = empty(len(contexts), len(V)), empty(caption_count, H)
+        d_from_context, d_queried = empty(len(contexts), len(V)), empty(M, H)
         d_h, d_c = empty(len(self.captions), H), empty(len(self.captions), H, dtype=torch.float32)
-        sum_by_caption = kernels.index_sum(self.captions, caption_count, dtype)
+        sum_by_caption = kernels.index_sum(self.captions, M, dtype)
         attention_pass = AttentionBackward(
             self,
             kernels,
@@ -213,50 +213,44 @@ class WordLoop(AttentionArgs):
             self.edges,
             self.eps,
         )
-        attention_pass.start(d_contexts[caption_count:], None, d_queries, needs)
+        attention_pass.start(d_contexts[M:], None, d_queries, needs)
 
-        for position, following in reversed(list(itertools.pairwise(positions))):
-            if queried := _size(following.attended):
-                attention_pass.run(following.attended)
-                kernels.matmul(d_queries[following.attended], Q, d_queried[:queried])
+        for step, next_step in reversed(list(itertools.pairwise(positions))):
+            if queried := _size(next_step.attended):
+                attention_pass.run(next_step.attended)
+                kernels.matmul(d_queries[next_step.attended], Q, d_queried[:queried])
             cell = DecoderCellParams(
-                gates=gates[position.prefixes],
-                leftward=_unless_empty(leftward[position.captions]),
-                c_in=_unless_empty(c_in[position.entering]),
-                d_h=_unless_empty(d_h[: _size(following.entering)]),
-                d_c=d_c[: _size(position.prefixes)],
-                d_output=d_outputs[position.captions],
+                gates=gates[step.prefixes],
+                leftward=_unless_empty(leftward[step.captions]),
+                c_in=_unless_empty(c_in[step.entering]),
+                d_h=_unless_empty(d_h[: _size(next_step.entering)]),
+                d_c=d_c[: _size(step.prefixes)],
+                d_output=d_outputs[step.captions],
                 d_queried=_unless_empty(d_queried[:queried]),
-                d_gates=d_gates[position.prefixes],
-                d_from_context=d_from_context[position.captions],
+                d_gates=d_gates[step.prefixes],
+                d_from_context=d_from_context[step.captions],
             )
             kernels.run(cell, backward=True)
-            if _size(position.entering):
-                kernels.matmul(d_gates[position.prefixes], U, d_h[: _size(position.entering)])
-            sum_by_caption(d_gates[position.prefixes], d_from_context[position.captions, : 4 * H])
-            kernels.matmul(d_from_context[position.captions], V, d_contexts[position.captions])
+            if _size(step.entering):
+                kernels.matmul(d_gates[step.prefixes], U, d_h[: _size(step.entering)])
+            sum_by_caption(d_gates[step.prefixes], d_from_context[step.captions, : 4 * H])
+            kernels.matmul(d_from_context[step.captions], V, d_contexts[step.captions])
             if d_results[1] is not None:
-                d_contexts[position.captions] += d_results[1][position.captions]
+                d_contexts[step.captions] += d_results[1][step.captions]
 
-        gradients = attention_pass.gradients() | {
-            "context": d_contexts[:caption_count],
-            "inputs": d_gates,
-        }
+        gradients = attention_pass.gradients() | {"context": d_contexts[:M], "inputs": d_gates}
         if "query_weight" in needs:
-            gradients["query_weight"] = kernels.product(d_queries.t(), querying)
+            gradients["query_weight"] = kernels.product(d_queries.t(), all_query_inputs)
         if "context_weight" in needs:
             gradients["context_weight"] = kernels.product(d_from_context.t(), contexts)
         if "context_bias" in needs:
             gradients["context_bias"] = d_from_context.sum(0)
         if "recurrent_weight" in needs:
             gradients["recurrent_weight"] = kernels.product(d_gates[len(self.captions) :].t(), h_in)
-        if (
-            "inputs" in needs and self._leftward_size
-        ):  # both directions queriers the last position's
+        # Both directions read the input of a prefix's last position.
+        if "inputs" in needs and self._leftward_size:
             rows = torch.arange(len(d_gates), device=gates.device)
-            ending = [
-                rows[position.prefixes][-_size(position.captions) :] for position in positions[:-1]
-            ]
+            ending = [rows[step.prefixes][-_size(step.captions) :] for step in positions[:-1]]
             d_gates.index_add_(0, torch.cat(ending), d_from_context[:, 4 * H :])
         return gradients
 
