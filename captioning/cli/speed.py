@@ -66,8 +66,8 @@ def time_op(
 
 def describe(times: Times) -> str:
     return "\n".join(
-        f"  {measure:<14} {name} {seconds * 1e3:6.1f} ms   reference "
-        f"{took['reference'] * 1e3:6.1f} ms   {took['reference'] / seconds:.1f}x"
+        f"  {measure:<14} {name} {seconds * 1e3:7.2f} ms   reference "
+        f"{took['reference'] * 1e3:7.2f} ms   {took['reference'] / seconds:.1f}x"
         for measure, took in times.items()
         for name, seconds in took.items()
         if name != "reference"

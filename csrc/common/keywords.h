@@ -57,7 +57,10 @@ const Kernel& find_kernel(const std::vector<Kernel>& kernels, const std::string&
     if (kernel.cell == cell) return kernel;
     other_cells += std::string(other_cells.empty() ? "'" : " or '") + kernel.cell + "'";
   }
-  if (other_cells.empty()) throw py::value_error(name + " has no kernel in this precision");
+  if (other_cells.empty()) {
+    throw py::value_error(name + " has no kernel in this precision. Params may set tf32 only if " +
+                          "kernels.cu adds their kernels for it");
+  }
   throw py::value_error("the cell of " + name + " must be " + other_cells + "; got '" + cell + "'");
 }
 

@@ -17,7 +17,7 @@ class Kernels(abc.ABC):
     The defaults suit a GPU.
     """
 
-    packs_sequences = False  # whether a scan may have an `order`, made of lengths on the host
+    packs_sequences = False  # whether a scan with `lengths` takes packed rows, and needs `order`
     double_buffers_h = True  # whether a forward sweep uses `h_states`
     sums_gate_gradients = False  # whether a backward sweep sums d_gates itself, and stores none
 

@@ -162,5 +162,6 @@ class CpuKernels(Kernels):
     def run(self, params: KernelParams, backward: bool = False) -> None:
         name, buffers = f"{params.kind}_{'bwd' if backward else 'fwd'}", params.buffers()
         addresses = {key: buffer.data_ptr() for key, buffer in buffers.items()}
-        launch = getattr(_build(params.dtype), name)(thread_count(), **params.sizes(), **addresses)
+        kernel = extensions.find_kernel(_build(params.dtype), name)
+        launch = kernel(thread_count(), **params.sizes(), **addresses)
         _execute(launch, name, buffers["weight_hh"] if params.is_recurrence else None)

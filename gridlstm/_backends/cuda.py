@@ -90,7 +90,8 @@ class CudaKernels(Kernels):
         # previous device when it switches back.
         with torch.cuda.device_of(first):
             place = self.device_and_stream(first.device)
-            return bool(getattr(self.extension(), kind)(*mode, *place, **sizes, **addresses))
+            kernel = extensions.find_kernel(self.extension(), kind)
+            return bool(kernel(*mode, *place, **sizes, **addresses))
 
     def device_and_stream(self, device: torch.device) -> tuple[int, int]:
         return device.index, torch.cuda.current_stream(device).cuda_stream

@@ -5,6 +5,7 @@ import importlib
 import json
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -31,3 +32,13 @@ def why_missing(name: str, cure: str) -> str | None:
             cause += f"; see {log}"
         return f"its extension is missing ({cause}). {cure}, then run `pip install -e .` again"
     return None
+
+
+def find_kernel(kernels: object, name: str) -> Any:
+    """Returns an extension's kernel. One built before the last change may lack it."""
+    try:
+        return getattr(kernels, name)
+    except AttributeError:
+        raise RuntimeError(
+            f"the extension has no kernel {name}. Run `pip install -e .` to build it again"
+        ) from None

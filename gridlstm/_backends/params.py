@@ -14,7 +14,8 @@ class KernelParams(abc.ABC):
     """Holds the buffers and sizes of one launch. A subclass's tensor fields are the buffers.
 
     Buffers are contiguous and do not overlap, and no size is zero. They have the backend's storage
-    dtype, except where another is stated. The first one that is given must have it.
+    dtype, except where another is stated. The first one that is given must have it. Nothing checks
+    them: a kernel is handed a null pointer for an absent buffer, even if it needs that one.
     """
 
     op_name: ClassVar[str]  # of the op whose files hold the kernels

@@ -1,6 +1,7 @@
 """The CUDA kernels compile for real GPUs, into the instructions that they were written for."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -39,7 +40,12 @@ def compiled(arch, **options):
 )
 def test_the_machine_code(arch):
     kernels = compiled(arch)
-    assert len(kernels) == 8 * 2 * 4 + 11 * 3  # only the recurrences have shapes and a TF32 mode
+    sources = "".join(path.read_text() for path in (build.SOURCES / "cuda").glob("*.cuh"))
+    plain = set(re.findall(r"void (\w+_kernel)\(", sources)) - {"recurrence_kernel"}
+    expected = {(mode, name) for mode in TENSOR_CORES if mode != "tf32" for name in plain}
+    assert {key for key in kernels if key[1].endswith("_kernel")} == expected
+    # The recurrences are two sweeps and two scans, with two directions, two shapes and TF32 too.
+    assert len(kernels) - len(expected) == 4 * 2 * 2 * len(TENSOR_CORES)
     for key, kernel in kernels.items():
         names = {instruction.name for instruction in kernel["code"]}
 

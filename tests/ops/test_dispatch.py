@@ -12,6 +12,7 @@ import torch
 import gridlstm
 from gridlstm import resolve_backend, use_backend
 from gridlstm._backends import extensions, select
+from gridlstm._ops.grid_lstm.params import SweepParams
 from gridlstm.functional import grid_lstm
 from support.backends import CPU, require
 from support.problems import grid_problem, move
@@ -110,6 +111,13 @@ def test_a_missing_build_warns_once_with_the_cure(monkeypatch):
     assert torch.equal(out, grid_lstm(**PROBLEM, backend="reference"))
     assert not gridlstm.backends()["cpu"]
     with pytest.raises(gridlstm.BackendError, match="extension is missing"):
+        grid_lstm(**PROBLEM, backend="cpu")
+
+
+def test_an_extension_that_lacks_a_kernel_asks_to_be_built_again(monkeypatch):
+    require("cpu")
+    monkeypatch.setattr(SweepParams, "kind", "newer")
+    with pytest.raises(RuntimeError, match=r"no kernel newer_fwd\. Run `pip install"):
         grid_lstm(**PROBLEM, backend="cpu")
 
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ CASES = [
     (90, "float16", 33, 33),
     (90, "bfloat16", 128, 512),
 ]
+VARIANTS = 6  # of the kernels in `run_every_op`, for another cell or other optional buffers
 
 
 def compiled(*arguments):
@@ -41,6 +43,16 @@ def compiled(*arguments):
     return json.loads(done.stdout)
 
 
+def assert_every_kernel_compiled(report, variants):
+    """`variants` counts the second and further forms of a kernel, as for another cell."""
+    sources = "".join(path.read_text() for path in KERNELS.glob("*.py"))
+    names = set(re.findall(r"(?m)^def (\w+_kernel)\(", sources))
+    launched = {kernel["kernel"] for kernel in report}
+    assert launched == names, "run_every_op, in support/compile_triton.py, must launch each kernel"
+    message = "a new batch, grid or caption size must not compile another kernel"
+    assert len(report) == len(names) + variants, message
+
+
 def assert_within_limits(report, mode, hidden):
     for kernel in report:
         assert kernel["shared_bytes"] <= 99 * 1024, kernel
@@ -54,8 +66,8 @@ def assert_within_limits(report, mode, hidden):
 @pytest.mark.parametrize(("arch", "mode", "grid_hidden", "hidden"), CASES)
 def test_the_kernels_compile_within_every_gpus_limits(arch, mode, grid_hidden, hidden):
     report = compiled(arch, mode, grid_hidden, hidden)
-    count = 22 + bool(grid_hidden % 8)  # then the word loop has a backward sweep of its own
-    assert len(report) == count, "a new batch, grid or caption size must not compile another kernel"
+    # At an uneven size, the word loop has a backward sweep of its own.
+    assert_every_kernel_compiled(report, VARIANTS + bool(grid_hidden % 8))
     assert_within_limits(report, mode, hidden)
 
 
@@ -88,7 +100,10 @@ def test_a_backward_product_is_16_steps_deep_at_most(arch, mode):
 )
 def test_the_kernels_compile_for_a_t4(mode, run):
     report = compiled(75, mode, 256, 512, run)
-    assert len(report) == {"every": 22, "products": 6}[run]
+    if run == "every":
+        assert_every_kernel_compiled(report, VARIANTS)
+    else:
+        assert len(report) == 6
     for kernel in report:
         assert kernel["shared_bytes"] <= 64 * 1024, kernel
         assert kernel["stack_bytes"] == 0, kernel
@@ -104,7 +119,10 @@ def test_the_kernels_compile_for_a_t4(mode, run):
 )
 def test_they_compile_for_amd_with_tf32_allowed(arch, run):
     report = compiled(arch, "tf32", 128, 256, run)
-    assert len(report) == {"every": 22, "products": 6}[run]
+    if run == "every":
+        assert_every_kernel_compiled(report, VARIANTS)
+    else:
+        assert len(report) == 6
     for kernel in report:
         assert kernel["shared_bytes"] <= 64 * 1024, kernel
         assert kernel["stack_bytes"] == 0, kernel

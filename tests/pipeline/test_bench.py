@@ -44,7 +44,7 @@ def test_a_wrong_backend_is_not_timed(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--op=conv", "--op must be one of adaptive_attention, attention_grid_lstm, grid_lstm"),
+        ("--op=conv", f"--op must be one of {', '.join(sample_names())}; got 'conv'"),
         ("--precision=int8", "--precision must be one of float32"),
         ("--directions=5", "--directions"),
         (f"--batch={10**15}", "do not fit in the memory"),

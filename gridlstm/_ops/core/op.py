@@ -47,8 +47,8 @@ class FusedOp(abc.ABC):
     reference: ClassVar[Callable[..., Any]]
     onnx: ClassVar[Callable[..., Any] | None] = None  # without one, the reference is exported
 
-    # The vmap rule names the tensors that have no batch. The others, and the results, have it as
-    # their first dimension. Without a rule, vmap runs the reference.
+    # The vmap rule: the tensors that have no batch, or () if all have one. The others, and the
+    # results, have it as their first dimension. With None, vmap runs the reference.
     unbatched: ClassVar[tuple[str, ...] | None] = None
     batch_indices: ClassVar[tuple[str, ...]] = ()  # the tensors whose values are rows of the batch
 

@@ -41,7 +41,7 @@ class SweepParams(KernelParams):
     alpha: Tensor | None = None  # (N,R,S) float32
     images: Tensor | None = None  # (N) int32: the row of `projected` for each grid
 
-    # Forward only.
+    # Forward only. It needs `projected`.
     # (images,R,S,2,G*H): W x. Without `images`, each serves N/images consecutive grids.
     projected: Tensor | None = None
     bias: Tensor | None = None  # (D,2,G*H)
@@ -56,7 +56,7 @@ class SweepParams(KernelParams):
     # (D,N,R,S,2H): the h|h' that each cell read. With it, the gradient of weight_hh is one product.
     h_in: Tensor | None = None
 
-    # Backward only.
+    # Backward only. `gradients.SweepGradients` fills in the saved buffers, d_gates and the sums.
     d_out: Tensor | None = None  # like out
     d_alpha: Tensor | None = None  # like alpha
     d_gates: Tensor | None = None  # like gates, before the activations; zero where masked

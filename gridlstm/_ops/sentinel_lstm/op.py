@@ -23,7 +23,7 @@ from gridlstm._ops.core.registry import register
 from gridlstm._ops.core.workload import RandomTensors, Workload
 from gridlstm._ops.sentinel_lstm import onnx, reference
 from gridlstm._ops.sentinel_lstm.params import ScanParams
-from gridlstm._ops.sentinel_lstm.rows import PackedRows, PaddedRows
+from gridlstm._ops.sentinel_lstm.rows import PaddedRows, rows_for
 
 
 @register
@@ -72,7 +72,7 @@ class SentinelLstm(FusedOp):
         self, kernels: Kernels, tf32: bool, gates: Tensor, state: Sequence[Tensor | None]
     ) -> tuple[ScanParams, PaddedRows]:
         """Fills in the params that forward and backward share. `state` goes into `states`."""
-        rows = (PackedRows if kernels.packs_sequences else PaddedRows)(self.x, self.lengths)
+        rows = rows_for(kernels, self.x, self.lengths)
         states = gates.new_zeros(rows.B, 2 * self.weight_hh.shape[1], dtype=torch.float32)
         for half, value in zip(states.chunk(2, 1), state, strict=True):
             if value is not None:

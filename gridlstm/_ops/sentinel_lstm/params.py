@@ -12,14 +12,15 @@ from gridlstm._backends.params import KernelParams
 class ScanParams(KernelParams):
     """A scan runs an LSTM over B sequences of T steps, with G gates: 4, or 5 with the sentinel.
 
-    Some buffers have one *row* for each position, in one of three layouts:
+    Some buffers have one *row* for each position, in one of three layouts. `rows.rows_for` chooses
+    between the first two, and gives their `lengths` and `order`.
 
-    - By default, step t of sample b is row b*T + t. Past a sample's length, `d_gates` is zero and
-      the others are finite.
-    - With `order`, the rows are packed: they go step by step, and hold only the samples that reach
-      a step, in that order.
-    - With `starts`, they are packed too, and so are h and d_h. The samples are then longest first
-      already, and none is empty.
+    - With `lengths` alone, step t of sample b is row b*T + t. Past a sample's length, `d_gates` is
+      zero and the others are finite. This is for a backend without `packs_sequences`.
+    - With `order` too, the rows are packed: they go step by step, and hold only the samples that
+      reach a step, in that order. This is for a backend with `packs_sequences`.
+    - With `starts` alone, on any backend, they are packed too, and so are h and d_h. The samples
+      are then longest first already, and none is empty.
     """
 
     op_name = kind = "sentinel_lstm"
@@ -41,13 +42,13 @@ class ScanParams(KernelParams):
     gates: Tensor
     c_in: Tensor | None = None  # (rows,H) float32: the c that each step read
 
-    # Forward only.
+    # Forward only. It needs `h_in` and `h`.
     bias: Tensor | None = None  # (G*H)
     h_in: Tensor | None = None  # (rows,H): the h that each step read; the caller fills in step 0
     h: Tensor | None = None  # (B,T,H)
     s: Tensor | None = None  # (B,T,H), of the sentinel cell
 
-    # Backward only.
+    # Backward only. It needs `c_in` and `d_gates`.
     d_h: Tensor | None = None  # like h; zero if absent
     d_s: Tensor | None = None  # like s; zero if absent
     d_gates: Tensor | None = None  # like gates, before the activations

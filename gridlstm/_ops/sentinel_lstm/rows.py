@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gridlstm._backends.base import Kernels
 from gridlstm._ops.core.op import to_contiguous
 
 
@@ -55,3 +56,8 @@ class PackedRows(PaddedRows):
 
     def set_first_h(self, h_in: Tensor, h: Tensor) -> None:
         h_in[: self.B] = h[self.order]
+
+
+def rows_for(kernels: Kernels, x: Tensor, lengths: Tensor | None) -> PaddedRows:
+    """Lays out x (B,T,C) as this backend's scan needs it. By default, every length is T."""
+    return (PackedRows if kernels.packs_sequences else PaddedRows)(x, lengths)
