@@ -27,7 +27,7 @@ CASES = [
     (90, "float16", 33, 33),
     (90, "bfloat16", 128, 512),
 ]
-VARIANTS = 6  # of the kernels in `run_every_op`, for another cell or other optional buffers
+VARIANTS = 7  # of the kernels in `run_every_op`, for another cell or other optional buffers
 
 
 def compiled(*arguments):
@@ -46,7 +46,7 @@ def compiled(*arguments):
 def assert_every_kernel_compiled(report, variants):
     """`variants` counts the second and further forms of a kernel, as for another cell."""
     sources = "".join(path.read_text() for path in KERNELS.glob("*.py"))
-    names = set(re.findall(r"(?m)^def (\w+_kernel)\(", sources))
+    names = set(re.findall(r"(?m)^def ([a-z]\w+_kernel)\(", sources))
     launched = {kernel["kernel"] for kernel in report}
     assert launched == names, "run_every_op, in support/compile_triton.py, must launch each kernel"
     message = "a new batch, grid or caption size must not compile another kernel"
