@@ -9,9 +9,6 @@
 //   backward(gates, c_in, alpha, d)  turns the activations into the gradients of the sums. It
 //                                    computes c again, which is cheaper than having stored it
 //
-// The two shapes of a recurrence are compiled apart, and must give the same bits. So a cell spells
-// out each `fmaf`, and leaves the compiler no product that it could fuse with a sum.
-//
 // Unless stated, equation numbers are those of "Image Caption Generation with Hierarchical
 // Contextual Visual Spatial Attention".
 #pragma once
@@ -30,16 +27,38 @@ struct CellGradients {
   float h, c, s, alpha;
 };
 
+// A cell's rounding sets the last bit of its results, and so whether a seeded training repeats.
+// The two shapes of a recurrence are compiled apart, and must give the same bits. So they spell out
+// each `fmaf`, and leave the compiler no product that it could fuse with a sum.
+struct RecurrenceRounding {
+  static GRIDLSTM_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+  static GRIDLSTM_DEVICE float product(float d, float gate, float x) { return d * gate * x; }
+};
+
+// A kernel that has only one shape may leave the fusing to the compiler.
+struct PlainRounding {
+  static GRIDLSTM_DEVICE float multiply_add(float a, float b, float c) { return a * b + c; }
+  static GRIDLSTM_DEVICE float product(float d, float gate, float x) { return d * x * gate; }
+};
+
+// The derivative of tanh, from its value.
+template <typename R = RecurrenceRounding>
+GRIDLSTM_DEVICE float tanh_slope(float value) {
+  return R::multiply_add(-value, value, 1.0f);
+}
+
 // For an output gate * tanh_c with the gradient `d_output`: turns the gate into the gradient of its
 // sum, and returns that of tanh_c.
+template <typename R = RecurrenceRounding>
 GRIDLSTM_DEVICE float output_backward(float& gate, float tanh_c, float d_output) {
   const float d_tanh_c = d_output * gate;
-  gate = d_tanh_c * tanh_c * (1.0f - gate);
+  gate = R::product(d_output, gate, tanh_c) * (1.0f - gate);
   return d_tanh_c;
 }
 
 // Equations 1-12 on either axis of a grid, and the usual LSTM. The gates are i, f, g, o.
-struct LstmCell {
+template <typename R>
+struct LstmCellWith {
   static constexpr const char* kName = "lstm";
   static constexpr int kGates = 4;
   static constexpr bool kReadsAlpha = false, kHasSentinel = false;
@@ -56,26 +75,28 @@ struct LstmCell {
   static GRIDLSTM_DEVICE void backward(float* gates, float c_in, float /*alpha*/,
                                        CellGradients& d) {
     const float tanh_c = tanh(memory(gates, c_in));
-    memory_backward(gates, c_in, tanh_c, output_backward(gates[3], tanh_c, d.h), d);
+    memory_backward(gates, c_in, tanh_c, output_backward<R>(gates[3], tanh_c, d.h), d);
   }
 
  protected:
   static GRIDLSTM_DEVICE float memory(const float* gates, float c_in) {
     const float i = gates[0], f = gates[1], g = gates[2];
-    return fmaf(f, c_in, i * g);
+    return R::multiply_add(f, c_in, i * g);
   }
 
   // From the gradients of tanh(c) and of c to those of i, f, g and c_in.
   static GRIDLSTM_DEVICE void memory_backward(float* gates, float c_in, float tanh_c,
                                               float d_tanh_c, CellGradients& d) {
     const float i = gates[0], f = gates[1], g = gates[2];
-    const float d_c = fmaf(d_tanh_c, tanh_slope(tanh_c), d.c);
-    gates[0] = d_c * i * g * (1.0f - i);
-    gates[1] = d_c * f * c_in * (1.0f - f);
-    gates[2] = d_c * i * tanh_slope(g);
+    const float d_c = R::multiply_add(d_tanh_c, tanh_slope<R>(tanh_c), d.c);
+    gates[0] = R::product(d_c, i, g) * (1.0f - i);
+    gates[1] = R::product(d_c, f, c_in) * (1.0f - f);
+    gates[2] = d_c * i * tanh_slope<R>(g);
     d.c = d_c * f;
   }
 };
+
+struct LstmCell : LstmCellWith<RecurrenceRounding> {};
 
 // The LSTM with a fifth gate, for the sentinel s: equations 9 and 10 of "Knowing When to Look:
 // Adaptive Attention via A Visual Sentinel for Image Captioning".

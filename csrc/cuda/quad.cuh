@@ -112,7 +112,4 @@ GRIDLSTM_DEVICE float tanh(float x) {
   return square < 0.04f ? series : closed;
 }
 
-// The derivative of tanh, from its value.
-GRIDLSTM_DEVICE float tanh_slope(float value) { return fmaf(-value, value, 1.0f); }
-
 }  // namespace gridlstm::cuda

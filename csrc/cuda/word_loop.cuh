@@ -117,9 +117,9 @@ void word_loop_cell_bwd_kernel(GRIDLSTM_ARGUMENT(DecoderCellParams<void>) p) {
 template <Precision P>
 bool launch_decoder_cell(const DecoderCellParams<void>& p, const Request& request) {
   const Index warps = ceil_div<Index>(p.rows * p.hidden, kWarpUnits);
-  if (request.backward)
-    return launch_warps(&word_loop_cell_bwd_kernel<P, LstmCell>, p, warps, request);
-  return launch_warps(&word_loop_cell_fwd_kernel<P, LstmCell>, p, warps, request);
+  using Cell = LstmCellWith<PlainRounding>;
+  if (request.backward) return launch_warps(&word_loop_cell_bwd_kernel<P, Cell>, p, warps, request);
+  return launch_warps(&word_loop_cell_fwd_kernel<P, Cell>, p, warps, request);
 }
 
 template <Precision P>
