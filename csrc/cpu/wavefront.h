@@ -123,8 +123,10 @@ void share_cells(const Sweep& p, Range directions, const Diagonal& diagonal, Ran
                             direction = directions.begin + d;
                 const Index count = min(run_tiles.size() * kTileRows, cells.end - first);
                 Site sites[kBlockCells];
-                for (Index cell = 0; cell < count; ++cell)
+                Index cell = 0;
+                do {  // no run is empty, which g++ cannot tell, and so would warn of sites[0]
                   sites[cell] = locate(p, direction, diagonal, first + cell);
+                } while (++cell < count);
                 work(thread, direction, sites, count);
               });
             });

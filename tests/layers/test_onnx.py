@@ -61,7 +61,7 @@ class Plain(Host):
         return out, state
 
 
-QUICK = (Block, AttentionGrid, Cell, Grid)  # an export takes seconds
+QUICK = (Block, AttentionGrid, Cell, Grid, Plain)  # an export takes seconds
 
 
 @pytest.mark.parametrize(

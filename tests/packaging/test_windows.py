@@ -19,7 +19,7 @@ def install_packages(python):
     """pip reads their requirements for the system that it runs on, so torch's are listed here."""
     alone = ["torch==2.11.*", "torchvision==0.26.*", "timm"]
     own = [line for line in importlib.metadata.requires("gridlstm") if "extra ==" not in line]
-    rest = [line for line in own if not line.startswith(("torch", "timm"))]
+    rest = [line for line in own if not line.startswith(("torch", "timm", "safetensors", "typer"))]
     rest += ["sympy", "networkx", "jinja2", "fsspec", "huggingface_hub", "colorama"]
     rest += ["pytest", "hypothesis", "ninja"]
     rest += ["numpy<2", "safetensors<0.4.3", "typer<0.16"]  # later ones need more than Wine 8

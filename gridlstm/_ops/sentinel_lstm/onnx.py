@@ -14,7 +14,8 @@ from gridlstm._torch_compat import scan
 def _step(
     h: Tensor, c: Tensor, projected: Tensor, live: Tensor, weight: Tensor
 ) -> Sequence[Tensor]:
-    memory, *outputs = lstm_step(projected + h @ weight, c)
+    # The weight's size is fixed. That of c may be symbolic, and onnxscript cannot split by such.
+    memory, *outputs = lstm_step(projected + h @ weight, c, weight.shape[0])
     return outputs[0].where(live, h), memory.where(live, c), *(y.where(live, 0) for y in outputs)
 
 

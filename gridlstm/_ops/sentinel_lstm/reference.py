@@ -8,9 +8,9 @@ from gridlstm._ops.cells import lstm_cell, sentinel_cell
 from gridlstm._ops.core.dtypes import compute_dtype, for_each_step
 
 
-def lstm_step(sums: Tensor, c: Tensor) -> tuple[Tensor, ...]:
+def lstm_step(sums: Tensor, c: Tensor, H: int) -> tuple[Tensor, ...]:
     """Returns the next c, then h and, if `sums` (B,4H) or (B,5H) has the sentinel's gate, s."""
-    i, f, g, o, *sentinel_gate = sums.to(c.dtype).split(c.shape[1], 1)
+    i, f, g, o, *sentinel_gate = sums.to(c.dtype).split(H, 1)
     if not sentinel_gate:
         h, c = lstm_cell(i, f, g, o, c)
         return c, h.to(sums.dtype)
@@ -39,7 +39,7 @@ def sentinel_lstm(
 
     outputs, sentinels, weights = [], [], for_each_step(weight_hh.t(), T)
     for t, inputs in enumerate(F.linear(x, weight_ih, bias).unbind(1)):
-        memory, output, *sentinel = lstm_step(torch.addmm(inputs, h, weights[t]), c)
+        memory, output, *sentinel = lstm_step(torch.addmm(inputs, h, weights[t]), c, H)
         outputs.append(output)
         sentinels += sentinel
         h = output if live is None else output.where(live[:, t], h)
