@@ -12,6 +12,7 @@ import gridlstm
 from support.accuracy import assert_close
 from support.backends import CPU
 from support.layers import HOSTS, AttentionGrid, Cell, Host, loss, trained
+from support.ranks import run_ranks
 
 RANKS = 2
 
@@ -82,13 +83,10 @@ def check_training(host, mesh):
     assert_same_parameters(sharded, whole, host.__name__)
 
 
-def _run_rank(rank, store, check, hosts):
-    torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=RANKS)
+def _check_each(rank, check, hosts):
     mesh = init_device_mesh("cpu", (RANKS,))
     for host in hosts:
         check(host, mesh)
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize(
@@ -98,4 +96,4 @@ def _run_rank(rank, store, check, hosts):
 )
 def test_two_ranks_do_as_one_process_does(check, hosts, gloo_store):
     with CPU.available():
-        torch.multiprocessing.spawn(_run_rank, (gloo_store, check, hosts), nprocs=RANKS)
+        run_ranks(_check_each, RANKS, gloo_store, check, hosts)

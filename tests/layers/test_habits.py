@@ -17,6 +17,7 @@ import gridlstm
 from support.accuracy import assert_close
 from support.backends import CPU
 from support.layers import HOSTS, assert_same, every_module, loss, reference_results, results
+from support.ranks import run_ranks
 
 
 @pytest.fixture
@@ -231,8 +232,7 @@ def test_flops_are_those_of_the_reference(host, inputs):
     assert both == (4 if getattr(model.layer, "recompute", False) else 3) * forward
 
 
-def _train_together(rank, store, states, batches):
-    torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+def _train_together(rank, states, batches):
     for host, state, (inputs, expected) in zip(HOSTS, states, batches, strict=True):
         model = host(backend="cpu")
         model.load_state_dict(state)
@@ -242,7 +242,6 @@ def _train_together(rank, store, states, batches):
             (2 * loss(replica(*(tensor.chunk(2)[rank] for tensor in inputs)))).backward()
         for name, parameter in model.named_parameters():
             assert_close(parameter.grad, expected[name], f"{name} of {host.__name__}")
-    torch.distributed.destroy_process_group()
 
 
 def test_distributed_data_parallel(gloo_store):
@@ -251,6 +250,6 @@ def test_distributed_data_parallel(gloo_store):
         inputs = model.inputs(B=4)
         expected = {name: t.detach() for name, t in reference_results(model, inputs).items()}
         batches.append(([tensor.detach() for tensor in inputs], expected))
-    given = (gloo_store, [model.state_dict() for model in models], batches)
+    states = [model.state_dict() for model in models]
     with CPU.available():
-        torch.multiprocessing.spawn(_train_together, given, nprocs=2)
+        run_ranks(_train_together, 2, gloo_store, states, batches)
