@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gridlstm.captioning import UserError
 from support.listings import read_captions
 from support.records import READ, TEXTS, captions
 from support.sources import save, write_tar, write_workbook
@@ -59,6 +60,13 @@ def test_one_line_sidecars_share_a_code_page(tmp_path, messages, kind, others, e
     assert [image.captions for image in read_captions(source)] == [[text] for text, _ in saved]
     (warning,) = messages().splitlines()
     assert f"read as Windows-{encoding[2:]}. Is '{texts[0][:15]}" in warning
+
+
+def test_a_sidecar_that_mixes_utf8_with_a_code_page_is_refused(tmp_path):
+    mixed = "Un café, une crème\n".encode() + b"Un caf\xe9\n"
+    path = write_tar(tmp_path / "s", [("a.txt", mixed), ("a.jpg", "")])
+    with pytest.raises(UserError, match=r"a\.txt is not text in utf-8, at line 2"):
+        read_captions(path)
 
 
 def test_a_large_folder_with_one_accent_in_every_tenth_file(tmp_path):

@@ -26,13 +26,17 @@ def read_text(path: Path) -> str:
 
 
 def detect_encoding(content: bytes) -> str | None:
-    """Returns the encoding that chardet detects, or None if the bytes are not text."""
-    return chardet.detect(
+    """Returns the encoding that chardet detects, or None if the bytes are not text.
+
+    UTF-8 with a few stray bytes is still UTF-8, so that decoding refuses it, and names their line.
+    """
+    encoding = chardet.detect(
         content.rstrip(b"\x1a"),
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=len(content) + 1,
         prefer_superset=True,
     )["encoding"]
+    return "utf-8" if is_code_page(encoding) and _has_utf8_accents(content) else encoding
 
 
 def is_code_page(encoding: str | None) -> bool:
@@ -47,8 +51,6 @@ def decode(content: bytes, name: object, encoding: str | None = None, *, flag: s
     """
     if not (codec := encoding or detect_encoding(content)):
         raise UserError(f"{name} is not text. {_advice(flag)}")
-    if not encoding and is_code_page(codec) and _has_utf8_accents(content):
-        codec = "utf-8"  # so that it is refused, with the line of its first stray byte
     try:
         text = content.decode(codec)
     except LookupError as error:
