@@ -17,6 +17,7 @@ from gridlstm import _checks, _fx
 from gridlstm._corners import as_corners, to_flips
 from gridlstm._ops.adaptive_attention import AdaptiveAttention, check_adaptive_attention
 from gridlstm._ops.attention_grid_lstm import AttentionGridLstm, check_attention_grid_lstm
+from gridlstm._ops.cells import State
 from gridlstm._ops.core.dispatch import dispatch
 from gridlstm._ops.grid_lstm import GridLstm, check_grid_lstm
 from gridlstm._ops.sentinel_lstm import SentinelLstm, check_lstm
@@ -30,8 +31,6 @@ __all__ = [
     "lstm",
     "sentinel_lstm",
 ]
-
-State = tuple[Tensor, Tensor]  # h and c
 
 
 def grid_lstm(

@@ -23,7 +23,7 @@ from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import logger
 from gridlstm.captioning.runs.run import Run
 from gridlstm.captioning.training import graphs
-from gridlstm.captioning.training.batches import Batches
+from gridlstm.captioning.training.batches import Batches, MicroBatch
 from gridlstm.captioning.training.trial import Trial, try_backend
 
 
@@ -36,7 +36,8 @@ def choose_backend(run: Run, data: Data, device: torch.device, backend: str) -> 
     requested = requested_backend(backend)
     # A child process could not import a user's own model class.
     has_trials = device.type in CHECKED_DEVICES and run.model_class is None
-    trial = functools.cache(functools.partial(_run_trial, run, data, device))
+    first_batch = functools.cache(lambda: _first_batch(run, data))
+    trial = functools.cache(lambda name: _run_trial(run, first_batch(), device, name))
 
     if (pinned := run.backend if requested == "auto" else requested) in BACKENDS:
         if has_trials and graphs.use_cuda_graphs(run.recipe.training, device, epoch=1):
@@ -70,11 +71,14 @@ def model_backend(run: Run, device: torch.device, requested: str) -> str:
     return run.backend
 
 
-def _run_trial(run: Run, data: Data, device: torch.device, backend: str) -> Trial:
-    logger.info(f"Checking the {backend} backend on {device}, at this model's sizes")
+def _first_batch(run: Run, data: Data) -> MicroBatch:
     batches = Batches(run, data, torch.device("cpu"))  # pinning would open the GPU
     with contextlib.closing(batches.read_ahead(1, 0, pixels=False)) as first_epoch:
-        batch = next(first_epoch)[0]
+        return next(first_epoch)[0]
+
+
+def _run_trial(run: Run, batch: MicroBatch, device: torch.device, backend: str) -> Trial:
+    logger.info(f"Checking the {backend} backend on {device}, at this model's sizes")
     trial = try_backend(_with_backend(run, backend, device), batch, device)
     if trial.failure:
         logger.warning(f"Passing over the {backend} backend: {trial.failure}")
