@@ -91,6 +91,17 @@ def check_optional(
         check_beside(name, value, letters, sizes, lead_name, lead)
 
 
+def as_sizes(name: str, value: int | Sequence[int], count: int) -> tuple[int, ...]:
+    """Converts one number, or one for each of `count` axes, to the latter."""
+    sizes = tuple(value) if isinstance(value, Sequence) else (value,) * count
+    # A size that comes from a shape is a SymInt under torch.export, and a tensor under jit.trace.
+    if len(sizes) != count or not all(
+        isinstance(size, int | torch.SymInt | Tensor) and size > 0 for size in sizes
+    ):
+        raise ValueError(f"{name} must be one positive integer, or {count}; got {value!r}")
+    return sizes
+
+
 def as_mask(
     mask: Tensor | None, letters: str, sizes: Sequence[int], lead_name: str, lead: Tensor
 ) -> Tensor | None:

@@ -3,6 +3,7 @@
 from gridlstm.modules.grids import AttentionGridLSTM, BiGridLSTM, GridLSTM
 from gridlstm.modules.sentinel import AdaptiveAttention, SentinelAttentionCell, SentinelLSTM
 from gridlstm.modules.vision import GridLSTM2d, GridLSTMBlock
+from gridlstm.modules.volumes import GridLSTM3d
 
 __all__ = [
     "AdaptiveAttention",
@@ -10,6 +11,7 @@ __all__ = [
     "BiGridLSTM",
     "GridLSTM",
     "GridLSTM2d",
+    "GridLSTM3d",
     "GridLSTMBlock",
     "SentinelAttentionCell",
     "SentinelLSTM",

@@ -1,13 +1,37 @@
-"""Rejects a convolution's arguments that were passed to the layer that replaces it."""
+"""Lets a layer replace a convolution: it takes the same tensors, and rejects a kernel size."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from torch import Tensor
+
+from gridlstm import _checks
+from gridlstm._torch_compat import not_a_view
+
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 _KERNEL_SIZES = (1, 2, 3, 5, 7, 9, 11)
 _CONV_KEYWORDS = ("kernel_size", "padding", "dilation", "groups", "padding_mode")
+
+
+def as_cells(x: Tensor, axes: str, channels: int) -> Tensor:
+    """Checks x (B,C,*axes) or (C,*axes), and returns it as (B,*axes,C). `axes` is such as "R,S"."""
+    _checks.check_tensor("x", x)
+    sizes = (channels, *(None for _ in axes.split(",")))
+    if x.dim() == len(sizes):
+        _checks.check_lead("x", x, f"C,{axes}", sizes)
+        x = x[None]
+    _checks.check_lead("x", x, f"B,C,{axes}", (None, *sizes))
+    return x.movedim(1, -1)
+
+
+def channels_first(cells: Tensor, like: Tensor) -> Tensor:
+    """Undoes `as_cells(like)` for a result. It gets the memory format of `like`."""
+    out, batched = cells.movedim(-1, 1), like.dim() == cells.dim()
+    channels_last = like.stride(1 if batched else 0) == 1 and not like.is_contiguous()
+    out = out if channels_last else out.contiguous()
+    return not_a_view(out if batched else out.squeeze(0))
 
 
 def _is_kernel_size(size: object, channels: object, stride: object) -> bool:

@@ -13,15 +13,10 @@ MAX_UNDECLARED_PREFIX = 8  # more class and register tokens than this suggest a 
 _MASKED_BELOW = -1e3
 
 
-def as_pair(name: str, value: int | Sequence[int]) -> tuple[int, int]:
+def as_grid(grid_size: int | Sequence[int]) -> tuple[int, int]:
     """Converts one number or two to (rows, columns)."""
-    sizes = value if isinstance(value, Sequence) else (value, value)
-    # A size that comes from a shape is a SymInt under torch.export, and a tensor under jit.trace.
-    if len(sizes) != 2 or not all(
-        isinstance(size, int | torch.SymInt | Tensor) and size > 0 for size in sizes
-    ):
-        raise ValueError(f"{name} must be one or two positive integers; got {value!r}")
-    return sizes[0], sizes[1]
+    rows, cols = _checks.as_sizes("grid_size", grid_size, 2)
+    return rows, cols
 
 
 def check_prefix(declared: object) -> None:

@@ -82,7 +82,7 @@ def insert_blocks(
                 if grid_size is None:
                     grid, source = _layouts.token_grid(name, x, earlier, num_prefix_tokens)
                 else:
-                    grid = _tokens.as_pair("grid_size", grid_size)
+                    grid = _tokens.as_grid(grid_size)
                 prefix = _tokens.count_prefix(x.shape[1], grid, num_prefix_tokens)
                 block = GridLSTMBlock(
                     x.shape[2], grid_size=grid, num_prefix_tokens=prefix, **kwargs

@@ -1,6 +1,5 @@
 """Defines the Grid LSTM layers for vision models, which work on images or a ViT's tokens."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,99 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gridlstm import _checks, _fx, functional
+from gridlstm import _checks, _fx
 from gridlstm._ambient import Ambient
-from gridlstm._corners import as_corners
-from gridlstm._linear import linear
 from gridlstm._torch_compat import not_a_view
-from gridlstm.modules import _padding, _tokens
-from gridlstm.modules._base import Device, draw_uniform, unsharded
-from gridlstm.modules._conv_habits import without_kernel_size
-from gridlstm.modules.grids import _GridModule
+from gridlstm.modules import _padding, _pooling, _tokens
+from gridlstm.modules._base import Device
+from gridlstm.modules._conv_habits import as_cells, channels_first, without_kernel_size
+from gridlstm.modules._projected_grid import ProjectedGrid, zero_padding
 
 GridSize = int | Sequence[int] | None
+EdgeStates = tuple[Tensor, Tensor]  # of the rows, and of the columns
 INPUT_FORMATS = ("NCHW", "NHWC")
-# In cells. With long spans a layer learns each cell's distance from the edges, which misleads it on
-# a larger grid: on CamVid, spans up to 128 lost about 4 more points of mean IoU than spans up to 4.
-_SHORTEST_SPAN, _LONGEST_SPAN = 1.2, 4
-_INPUT_GAIN = 2  # over nn.Linear's weights, so that the gates follow the input from the first step
-_ALIGNMENT = 16  # the default hidden size fills whole vectors and tensor-core tiles
 
 
-class _VisionLayer(_GridModule):
-    """Runs a Grid LSTM, and then projects each cell's h and h'.
-
-    The projection leaves out c and c', which can grow with the grid. In stored weights of version 1
-    it has 4H columns and reads them too, and a layer that loads such weights takes that form.
-
-    The projection is no nn.Linear, which a host model's own initialization would overwrite.
-    """
+class _ImageLayer(ProjectedGrid):
+    """Is a layer that `padding_mask` reaches."""
 
     reductions: _padding.Reductions | None = None  # from the model's image to this layer's grid
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        hidden_size: int | None,
-        directions: int | Sequence[str],
-        bias: bool,
-        recompute: bool,
-        backend: str,
-        device: Device,
-        dtype: torch.dtype | None,
-    ) -> None:
-        corners = as_corners("directions", directions)
-        default_size = _ALIGNMENT * math.ceil(out_channels / (4 * _ALIGNMENT))
-        H = default_size if hidden_size is None else hidden_size
-        super().__init__(
-            in_channels, H, 4, (len(corners),), True, recompute, backend, device, dtype
-        )
-        self.corners, self.in_channels, self.out_channels = corners, in_channels, out_channels
-        self.weight_out = nn.Parameter(self.weight_ih.new_empty(out_channels, 2 * H))
-        self.bias_out: nn.Parameter | None
-        self.register_parameter(
-            "bias_out", nn.Parameter(self.weight_ih.new_empty(out_channels)) if bias else None
-        )
-
-    def _initialize(self) -> None:
-        """Starts each unit as a running mean over its own span. Most spans are short.
-
-        A unit's input gate is 1/span, and its forget gate the rest.
-        """
-        super()._initialize()
-        assert self.bias is not None
-        self.weight_ih.mul_(_INPUT_GAIN)
-        shares = torch.linspace(0, 1, self.hidden_size, device=self.bias.device) ** 2
-        spans = _SHORTEST_SPAN * (_LONGEST_SPAN / _SHORTEST_SPAN) ** shares
-        with unsharded(self.bias) as bias:
-            input_gate, forget_gate, _, _ = bias.zero_().chunk(4, -1)
-            forget_gate.copy_((spans - 1).log())
-            input_gate.copy_(-forget_gate)
-        self._resize_projection(2 * self.hidden_size)
-        draw_uniform(self.weight_out, math.sqrt(3 / self.weight_out.shape[1]))
-        if self.bias_out is not None:
-            self.bias_out.zero_()
-
-    @property
-    def _reads_c(self) -> bool:
-        return self.weight_out.shape[1] == 4 * self.hidden_size
-
-    def _resize_projection(self, columns: int) -> None:
-        """Resizes `weight_out` in place, so that an optimizer that has it goes on training it."""
-        weight = self.weight_out
-        if weight.shape[1] != columns:
-            resized, weight.grad = weight.new_empty(self.out_channels, columns), None
-            # Only a change of dtype makes autograd forget the shape that it saw in an earlier call.
-            weight.data = weight.float() if weight.dtype == torch.float16 else weight.half()
-            weight.data = resized
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        shape = getattr(state_dict.get(f"{prefix}weight_out"), "shape", None)
-        for columns in (2 * self.hidden_size, 4 * self.hidden_size):
-            if shape == (self.out_channels, columns):
-                self._resize_projection(columns)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _cell_mask(self, mask: Tensor | None, cells: Tensor) -> Tensor | None:
         """Returns the cells' mask (B,R,S): `mask`, or else that of `padding_mask`."""
@@ -108,38 +31,16 @@ class _VisionLayer(_GridModule):
             mask = _padding.mask_for(cells, self.reductions)
         return _checks.as_mask(mask, "B,R,S", cells.shape[:3], "x", cells)
 
-    def _mix(self, cells: Tensor, mask: Tensor | None, stride: Sequence[int] = (1, 1)) -> Tensor:
-        """Maps (B,R,S,in_channels) to (B,R,S,out_channels), strided, with zeros where masked."""
-        swept = functional.grid_lstm(
-            cells,
-            self.weight_ih,
-            self.weight_hh,
-            self.bias,
-            mask=mask,
-            corners=self.corners,
-            recompute=self.recompute,
-            backend=self.backend,
-        )
-        if stride != (1, 1):
-            kept = (slice(None), slice(None, None, stride[0]), slice(None, None, stride[1]))
-            swept, mask = swept[kept], None if mask is None else mask[kept]
-        if not self._reads_c:
-            swept = swept.unflatten(3, (2, 2, self.hidden_size)).select(4, 0).flatten(3)
-        out = linear(swept, self.weight_out, self.bias_out, backend=self.backend)
-        return _zero_padding(out, mask)
 
-    def _describe(self, *sizes: int, **settings: object) -> str:
-        shared = {"hidden_size": self.hidden_size, "directions": self.corners}
-        if self._reads_c:
-            settings["version"] = 1
-        return super()._describe(*sizes, **shared, **settings)
+def _leaving_states(stacked: Tensor, corners: Sequence[str]) -> EdgeStates:
+    """Picks from (B,R,S,D,4H) each direction's states at the two edges across from its corner."""
+    horizontal, vertical = stacked.chunk(2, 4)
+    rows = [horizontal[:, :, -1 if side == "l" else 0, d] for d, (_, side) in enumerate(corners)]
+    cols = [vertical[:, -1 if side == "t" else 0, :, d] for d, (side, _) in enumerate(corners)]
+    return torch.stack(rows, 2), torch.stack(cols, 2)
 
 
-def _zero_padding(cells: Tensor, mask: Tensor | None) -> Tensor:
-    return cells if mask is None else cells.where(mask[..., None], 0)
-
-
-class GridLSTM2d(_VisionLayer):
+class GridLSTM2d(_ImageLayer):
     """Replaces a padded Conv2d, and lets every output see the whole image.
 
     Args:
@@ -147,6 +48,8 @@ class GridLSTM2d(_VisionLayer):
         hidden_size: by default a quarter of `out_channels`, rounded up to a multiple of 16. It is
             no kernel size, so a value that looks like one must be given by keyword.
         stride: one number, or two for rows and columns. The sweep still visits every cell.
+        pool: what a stride keeps of each window: its "first" cell, or the "mean" of the cells that
+            are not padding.
         directions: from 1 to 4, or the corners to start from, such as ("tl", "bl").
         bias: whether the output has one. The gates always do.
         recompute: keep only the sweep's arguments for backward, which then runs it again.
@@ -155,7 +58,7 @@ class GridLSTM2d(_VisionLayer):
 
     Shape:
         x is (B,in_channels,R,S), and the result (B,out_channels,ceil(R/stride),ceil(S/stride)).
-        B may be left out.
+        row_state is (B,R,D,2H) and col_state (B,S,D,2H), for D directions. B may be left out.
 
     Example:
         >>> import torch, gridlstm
@@ -163,7 +66,8 @@ class GridLSTM2d(_VisionLayer):
         torch.Size([1, 32, 5, 6])
     """
 
-    stride = (1, 1)  # for a layer that was pickled without it
+    stride: tuple[int, ...] = (1, 1)  # for a layer that was pickled without them
+    pool = "first"
 
     @without_kernel_size(widths=2)
     def __init__(
@@ -173,6 +77,7 @@ class GridLSTM2d(_VisionLayer):
         hidden_size: int | None = None,
         *,
         stride: int | Sequence[int] = 1,
+        pool: str = "first",
         directions: int | Sequence[str] = 4,
         bias: bool = True,
         recompute: bool = False,
@@ -182,36 +87,79 @@ class GridLSTM2d(_VisionLayer):
     ) -> None:
         _checks.check_size("in_channels", in_channels)
         _checks.check_size("out_channels", out_channels)
+        _checks.check_choice("pool", pool, _pooling.POOLS)
         sizes = (in_channels, out_channels, hidden_size)
         super().__init__(*sizes, directions, bias, recompute, backend, device, dtype)
-        self.stride = _tokens.as_pair("stride", stride)
+        self.stride, self.pool = _checks.as_sizes("stride", stride, 2), pool
         self.reset_parameters()
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        row_state: Tensor | None = None,
+        col_state: Tensor | None = None,
+        return_states: bool = False,
+    ) -> Tensor | tuple[Tensor, EdgeStates]:
         """Applies the layer to images. The result keeps x's memory format.
 
-        `mask` is False on padding, where the result is zero. It is (B,R,S) or (B,1,R,S), or
-        broadcasts to one of them. For lines of text it may be (B,S).
+        Args:
+            x: the images, or a piece of each.
+            mask: False on padding, where the result and the states are zero. It is (B,R,S) or
+                (B,1,R,S), or broadcasts to one of them. For lines of text it may be (B,S).
+            row_state, col_state: the h|c with which each direction enters each row and each
+                column; zero by default.
+            return_states: return `result, (row_state, col_state)`, with the states in which each
+                direction leaves. They are for the piece that this direction visits next.
         """
         if _fx.is_traced(x):
             return _fx.record(self.forward, locals())
-        _checks.check_tensor("x", x)
-        if x.dim() == 3:
-            _checks.check_lead("x", x, "C,R,S", (self.in_channels, None, None))
-            return not_a_view(self.forward(x[None], mask).squeeze(0))
-        _checks.check_lead("x", x, "B,C,R,S", (None, self.in_channels, None, None))
-        cells = x.permute(0, 2, 3, 1)
-        out = self._mix(cells, self._cell_mask(mask, cells), self.stride).permute(0, 3, 1, 2)
-        channels_last = x.stride(1) == 1 and not x.is_contiguous()
-        return not_a_view(out if channels_last else out.contiguous())
+        cells, mask = self._cells_and_mask(x, mask)
+        batched = x.dim() == 4
+        if not batched:
+            row_state = self._with_batch("row_state", row_state, "R", x)
+            col_state = self._with_batch("col_state", col_state, "S", x)
+
+        merge = "stack" if return_states else "sum"
+        swept = self._sweep(cells, mask, row_state=row_state, col_state=col_state, merge=merge)
+        summed = swept.sum(3, dtype=swept.dtype) if return_states else swept
+        out = self._project(*_pooling.pool(summed, mask, self.stride, self.pool))
+        out = channels_first(out, like=x)
+        if not return_states:
+            return out
+        rows, cols = _leaving_states(swept, self.corners)
+        return out, (rows, cols) if batched else (not_a_view(rows[0]), not_a_view(cols[0]))
+
+    def output_mask(self, x: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """Shrinks a mask to the result of `forward(x, mask)`, for the layers that follow.
+
+        It returns (B,rows,columns), which is False on padding, or None if there is no mask.
+        """
+        if _fx.is_traced(x):
+            return _fx.record(self.output_mask, locals())
+        mask = _pooling.pool_mask(self._cells_and_mask(x, mask)[1], self.stride, self.pool)
+        return mask if mask is None or x.dim() == 4 else mask[0]
+
+    def _cells_and_mask(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        cells = as_cells(x, "R,S", self.in_channels)
+        return cells, self._cell_mask(mask, cells)
+
+    def _with_batch(self, name: str, state: Tensor | None, axis: str, x: Tensor) -> Tensor | None:
+        """Checks a state for the image x (C,R,S), and adds the batch's axis."""
+        if state is None:
+            return None
+        sizes = (x.shape["CRS".index(axis)], len(self.corners), 2 * self.hidden_size)
+        _checks.check_tensor(name, state)
+        _checks.check_shape(name, state, f"{axis},D,2H", sizes)
+        return state[None]
 
     def extra_repr(self) -> str:
-        strided = {} if self.stride == (1, 1) else {"stride": self.stride}
-        bias = self.bias_out is not None
-        return self._describe(self.in_channels, self.out_channels, **strided, bias=bias)
+        pooling, bias = _pooling.describe(self.stride, self.pool), self.bias_out is not None
+        return self._describe(self.in_channels, self.out_channels, **pooling, bias=bias)
 
 
-class GridLSTMBlock(_VisionLayer):
+class GridLSTMBlock(_ImageLayer):
     """A residual block, which computes x + GridLSTM2d(LayerNorm(x)).
 
     It starts as the identity, so it can be added to a trained model.
@@ -263,7 +211,7 @@ class GridLSTMBlock(_VisionLayer):
         sizes = (channels, channels, hidden_size)
         super().__init__(*sizes, directions, True, recompute, backend, device, dtype)
         self.input_format, self.num_prefix_tokens = input_format, num_prefix_tokens
-        self.grid_size = None if grid_size is None else _tokens.as_pair("grid_size", grid_size)
+        self.grid_size = None if grid_size is None else _tokens.as_grid(grid_size)
         self.norm = nn.LayerNorm(channels, device=device, dtype=dtype)
         self.reset_parameters()
 
@@ -312,7 +260,7 @@ class GridLSTMBlock(_VisionLayer):
     ) -> Tensor:
         if grid_size is None and self.image_grid is not None:
             grid_size = self.image_grid.get() or self.image_grid.shared.latest
-        grid = self.grid_size if grid_size is None else _tokens.as_pair("grid_size", grid_size)
+        grid = self.grid_size if grid_size is None else _tokens.as_grid(grid_size)
         if grid is None:
             raise ValueError(
                 f"grid_size must be given for tokens (B,N,C); got x of shape {tuple(x.shape)}. "
@@ -330,7 +278,7 @@ class GridLSTMBlock(_VisionLayer):
     def _residual(self, cells: Tensor, mask: Tensor | None) -> Tensor:
         mask = self._cell_mask(mask, cells)
         # `grid_lstm` masks its input too, but after the norm, whose gradients a NaN would reach.
-        return self._mix(self.norm(_zero_padding(cells, mask)), mask)
+        return self._project(self._sweep(self.norm(zero_padding(cells, mask)), mask), mask)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Sets `recompute`. Some of timm's models call this on each of their stages."""

@@ -14,7 +14,18 @@ from torch import nn
 
 from gridlstm import insert_blocks
 from support.accuracy import assert_close
-from support.layers import Attention, Block, Cell, Image, Sentinel, every_module, loss
+from support.layers import (
+    Attention,
+    AttentionGrid,
+    BiGrid,
+    Block,
+    Cell,
+    Grid,
+    Image,
+    Sentinel,
+    Tokens,
+    loss,
+)
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "sentinel-and-vision-v1.safetensors"
 VISION = {1: FIXTURE, 2: FIXTURE.with_name("vision-v2.safetensors")}
@@ -71,7 +82,9 @@ def test_training_of_version_1_resumes(host):
     assert not torch.equal(new(*inputs), before)
 
 
-@every_module
+@pytest.mark.parametrize(
+    "host", [Grid, BiGrid, AttentionGrid, Image, Block, Tokens, Sentinel, Attention, Cell]
+)
 def test_a_pickle_of_version_1(host):
     model, stored = host(), torch.load(FIXTURE.with_name("layers-v1.pt"), weights_only=False)
     model.layer, x, other, output = stored[host.__name__]

@@ -79,6 +79,30 @@ class Image(Host):
         return self.layer(x, mask)
 
 
+class Pooled(Image):
+    def build(self, **options):
+        return gridlstm.GridLSTM2d(5, 6, 4, stride=(2, 3), pool="mean", **options)
+
+
+class Stream(Image):
+    def draw(self, B, n):
+        return torch.randn(B, 5, n, n + 2), torch.randn(B, n, 4, 8)
+
+    def call(self, x, row_state):
+        return self.layer(x, row_state=row_state, return_states=True)
+
+
+class Volume(Host):
+    def build(self, **options):
+        return gridlstm.GridLSTM3d(5, 6, 4, **options)
+
+    def draw(self, B, n):
+        return torch.randn(B, 5, n + 1, n, n + 2), _mask(B, n + 1, n, n + 2)
+
+    def call(self, x, mask):
+        return self.layer(x, mask)
+
+
 class Block(Image):
     def build(self, **options):
         return gridlstm.GridLSTMBlock(5, 4, **options)
@@ -125,7 +149,8 @@ class Cell(Host):
         return self.layer.sequence(x, values)
 
 
-HOSTS = [Grid, BiGrid, AttentionGrid, Image, Block, Tokens, Sentinel, Attention, Cell]
+VISION_HOSTS = [Image, Pooled, Stream, Volume, Block, Tokens]
+HOSTS = [Grid, BiGrid, AttentionGrid, *VISION_HOSTS, Sentinel, Attention, Cell]
 every_module = pytest.mark.parametrize("host", HOSTS, ids=lambda host: host.__name__)
 
 
