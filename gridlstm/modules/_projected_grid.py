@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gridlstm import functional
@@ -16,18 +17,25 @@ from gridlstm.modules.grids import _GridModule
 # In cells. With long spans a layer learns each cell's distance from the edges, which misleads it on
 # a larger grid: on CamVid, spans up to 128 lost about 4 more points of mean IoU than spans up to 4.
 _SHORTEST_SPAN, _LONGEST_SPAN = 1.2, 4
-_INPUT_GAIN = 2  # over nn.Linear's weights, so that the gates follow the input from the first step
+_INPUT_GAIN = 2  # over nn.Linear's weights, which makes the rows about 1 long, as they are used
+_OUTPUT_GAIN = 4  # makes a new layer's output about as large as its input
+_LATEST_VERSION = 3  # of the weights
 _ALIGNMENT = 16  # the default hidden size fills whole vectors and tensor-core tiles
 
 
 class ProjectedGrid(_GridModule):
-    """Runs a Grid LSTM, and then projects each cell's h and h'.
+    """Runs a Grid LSTM, and then projects each cell's h and h' of all directions.
 
-    The projection leaves out c and c', which can grow with the grid. In stored weights of version 1
-    it has 4H columns and reads them too, and a layer that loads such weights takes that form.
+    The projection leaves out c and c', which can grow with the grid.
+
+    A layer that loads earlier weights takes their form, which their shapes tell. In versions 1 and
+    2, `weight_ih` is used as it is, and the projection reads the sum of the directions. In version
+    1 it reads c and c' too.
 
     The projection is no nn.Linear, which a host model's own initialization would overwrite.
     """
+
+    weight_out: nn.Parameter
 
     def __init__(
         self,
@@ -48,7 +56,8 @@ class ProjectedGrid(_GridModule):
             in_channels, H, 4, (len(corners),), True, recompute, backend, device, dtype
         )
         self.corners, self.in_channels, self.out_channels = corners, in_channels, out_channels
-        self.weight_out = nn.Parameter(self.weight_ih.new_empty(out_channels, 2 * H))
+        for name, shape in self._shapes(_LATEST_VERSION).items():
+            self.register_parameter(name, nn.Parameter(self.weight_hh.new_empty(shape)))
         self.bias_out: nn.Parameter | None
         self.register_parameter(
             "bias_out", nn.Parameter(self.weight_ih.new_empty(out_channels)) if bias else None
@@ -59,6 +68,7 @@ class ProjectedGrid(_GridModule):
 
         A unit's input gate is 1/span, and its forget gate the rest.
         """
+        self._take_form(_LATEST_VERSION)
         super()._initialize()
         assert self.bias is not None
         self.weight_ih.mul_(_INPUT_GAIN)
@@ -68,61 +78,108 @@ class ProjectedGrid(_GridModule):
             input_gate, forget_gate, _, _ = bias.zero_().chunk(4, -1)
             forget_gate.copy_((spans - 1).log())
             input_gate.copy_(-forget_gate)
-        self._resize_projection(2 * self.hidden_size)
-        draw_uniform(self.weight_out, math.sqrt(3 / self.weight_out.shape[1]))
+        draw_uniform(self.weight_out, _OUTPUT_GAIN * math.sqrt(3 / self.weight_out.shape[1]))
         if self.bias_out is not None:
             self.bias_out.zero_()
 
-    @property
-    def _reads_c(self) -> bool:
-        return self.weight_out.shape[1] == 4 * self.hidden_size
+    def _shapes(self, version: int) -> dict[str, tuple[int, ...]]:
+        """Returns the shapes in which the versions of the weights differ."""
+        C, H, D = self.in_channels, self.hidden_size, len(self.corners)
+        inputs, states = {1: (C, 4 * H), 2: (C, 2 * H), 3: (C + 1, D * 2 * H)}[version]
+        return {"weight_ih": (2, 4 * H, inputs), "weight_out": (self.out_channels, states)}
 
-    def _resize_projection(self, columns: int) -> None:
-        """Resizes `weight_out` in place, so that an optimizer that has it goes on training it."""
-        weight = self.weight_out
-        if weight.shape[1] != columns:
-            resized, weight.grad = weight.new_empty(self.out_channels, columns), None
-            # Only a change of dtype makes autograd forget the shape that it saw in an earlier call.
-            weight.data = weight.float() if weight.dtype == torch.float16 else weight.half()
-            weight.data = resized
+    @property
+    def _weights_version(self) -> int:
+        if self.weight_ih.shape[2] > self.in_channels:
+            return 3
+        return 1 if self.weight_out.shape[1] == 4 * self.hidden_size else 2
+
+    def _take_form(self, version: int) -> None:
+        for name, shape in self._shapes(version).items():
+            _resize(getattr(self, name), shape)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        shape = getattr(state_dict.get(f"{prefix}weight_out"), "shape", None)
-        for columns in (2 * self.hidden_size, 4 * self.hidden_size):
-            if shape == (self.out_channels, columns):
-                self._resize_projection(columns)
+        for version in (1, 2, 3):
+            shapes = self._shapes(version).items()
+            if all(getattr(state_dict.get(prefix + k), "shape", None) == v for k, v in shapes):
+                self._take_form(version)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _input_weight(self) -> Tensor:
+        """Returns the input's weights (2,4H,C), with weight normalization.
+
+        A row of `weight_ih` holds a direction, and then by how much the row is longer than 1.
+        Inputs that share a sign, as after a ReLU, push a whole row one way, and such a change acts
+        sqrt(C) times as strongly as a random one. So the row's mean is divided by that.
+        """
+        if self._weights_version < 3:
+            return self.weight_ih
+        stored = self.weight_ih.to(torch.promote_types(self.weight_ih.dtype, torch.float32))
+        rows, excess = stored.split([self.in_channels, 1], 2)
+        rows = rows - (1 - self.in_channels**-0.5) * rows.mean(2, keepdim=True)
+        return (F.normalize(rows, dim=2) * (1 + excess)).to(self.weight_ih.dtype)
 
     def _recurrent_weight(self) -> Tensor:
         """Returns `weight_hh` as (D,2,4H,2H)."""
         return self.weight_hh
 
-    def _sweep(self, cells: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-        """Calls `functional.grid_lstm` on (B,R,S,in_channels), with more of its `options`."""
+    def _sweep(
+        self,
+        cells: Tensor,
+        mask: Tensor | None,
+        row_state: Tensor | None = None,
+        col_state: Tensor | None = None,
+        stack: bool = False,
+    ) -> Tensor:
+        """Maps (B,R,S,in_channels) to h|c|h'|c' of each direction, (B,R,S,D,4H).
+
+        For earlier weights the directions come summed, (B,R,S,4H), unless `stack` is set.
+        """
         return functional.grid_lstm(
             cells,
-            self.weight_ih,
+            self._input_weight(),
             self._recurrent_weight(),
             self.bias,
             mask=mask,
             corners=self.corners,
+            merge="stack" if stack or self._weights_version == 3 else "sum",
             recompute=self.recompute,
             backend=self.backend,
-            **options,
+            row_state=row_state,
+            col_state=col_state,
         )
 
-    def _project(self, swept: Tensor, mask: Tensor | None) -> Tensor:
-        """Maps (B,R,S,4H) to (B,R,S,out_channels), with zeros where masked."""
-        if not self._reads_c:
-            swept = swept.unflatten(3, (2, 2, self.hidden_size)).select(4, 0).flatten(3)
-        out = linear(swept, self.weight_out, self.bias_out, backend=self.backend)
+    def _features(self, swept: Tensor) -> Tensor:
+        """Picks from a result of `_sweep` what the projection reads, as (B,R,S,features)."""
+        version = self._weights_version
+        if version < 3 and swept.dim() == 5:
+            swept = swept.sum(3, dtype=swept.dtype)
+        if version == 1:
+            return swept
+        return swept.unflatten(-1, (2, 2, self.hidden_size)).select(-2, 0).flatten(3)
+
+    def _project(self, features: Tensor, mask: Tensor | None) -> Tensor:
+        """Maps (B,R,S,features) to (B,R,S,out_channels), with zeros where masked."""
+        out = linear(features, self.weight_out, self.bias_out, backend=self.backend)
         return zero_padding(out, mask)
+
+    def _mix(self, cells: Tensor, mask: Tensor | None) -> Tensor:
+        return self._project(self._features(self._sweep(cells, mask)), mask)
 
     def _describe(self, *sizes: int, **settings: object) -> str:
         shared = {"hidden_size": self.hidden_size, "directions": self.corners}
-        if self._reads_c:
-            settings["version"] = 1
+        if self._weights_version < _LATEST_VERSION:
+            settings["version"] = self._weights_version
         return super()._describe(*sizes, **shared, **settings)
+
+
+def _resize(weight: nn.Parameter, shape: tuple[int, ...]) -> None:
+    """Resizes a parameter in place, so that an optimizer that has it goes on training it."""
+    if weight.shape != shape:
+        resized, weight.grad = weight.new_empty(shape), None
+        # Only a change of dtype makes autograd forget the shape that it saw in an earlier call.
+        weight.data = weight.float() if weight.dtype == torch.float16 else weight.half()
+        weight.data = resized
 
 
 def zero_padding(cells: Tensor, mask: Tensor | None) -> Tensor:

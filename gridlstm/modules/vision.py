@@ -121,10 +121,8 @@ class GridLSTM2d(_ImageLayer):
             row_state = self._with_batch("row_state", row_state, "R", x)
             col_state = self._with_batch("col_state", col_state, "S", x)
 
-        merge = "stack" if return_states else "sum"
-        swept = self._sweep(cells, mask, row_state=row_state, col_state=col_state, merge=merge)
-        summed = swept.sum(3, dtype=swept.dtype) if return_states else swept
-        out = self._project(*_pooling.pool(summed, mask, self.stride, self.pool))
+        swept = self._sweep(cells, mask, row_state, col_state, stack=return_states)
+        out = self._project(*_pooling.pool(self._features(swept), mask, self.stride, self.pool))
         out = channels_first(out, like=x)
         if not return_states:
             return out
@@ -278,7 +276,7 @@ class GridLSTMBlock(_ImageLayer):
     def _residual(self, cells: Tensor, mask: Tensor | None) -> Tensor:
         mask = self._cell_mask(mask, cells)
         # `grid_lstm` masks its input too, but after the norm, whose gradients a NaN would reach.
-        return self._project(self._sweep(self.norm(zero_padding(cells, mask)), mask), mask)
+        return self._mix(self.norm(zero_padding(cells, mask)), mask)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Sets `recompute`. Some of timm's models call this on each of their stages."""

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from gridlstm import insert_blocks
+from support import equations
 from support.accuracy import assert_close
 from support.layers import (
     Attention,
@@ -24,11 +25,13 @@ from support.layers import (
     Image,
     Sentinel,
     Tokens,
+    Volume,
     loss,
 )
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "sentinel-and-vision-v1.safetensors"
-VISION = {1: FIXTURE, 2: FIXTURE.with_name("vision-v2.safetensors")}
+VISION = {1: FIXTURE} | {n: FIXTURE.with_name(f"vision-v{n}.safetensors") for n in (2, 3)}
+PICKLES = {1: "layers-v1.pt", 2: "vision-v2.pt", 3: "vision-v3.pt"}
 
 
 def read(path, host):
@@ -39,9 +42,17 @@ def read(path, host):
     return own, (x, other), output
 
 
-@pytest.mark.parametrize("host", [Sentinel, Attention, Cell, Image, Block])
-def test_version_1(host):
-    model, (state, inputs, output) = host(), read(FIXTURE, host)
+def unpickle(version, host):
+    """A layer, its two inputs and their output."""
+    return torch.load(FIXTURE.with_name(PICKLES[version]), weights_only=False)[host.__name__]
+
+
+@pytest.mark.parametrize(
+    ("path", "host"),
+    [(FIXTURE, Sentinel), (FIXTURE, Attention), (FIXTURE, Cell), (VISION[3], Volume)],
+)
+def test_a_state_dict_loads(path, host):
+    model, (state, inputs, output) = host(), read(path, host)
     model.load_state_dict(state)
     assert_close(model(*inputs), output)
 
@@ -50,27 +61,42 @@ def test_version_1(host):
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_vision_layer_takes_the_form_of_what_it_loads(host, assign):
     model = host()
-    for version in (2, 1, 2, 1):
+    for version in (3, 2, 1, 3, 1, 2):
         state, inputs, output = read(VISION[version], host)
         model.load_state_dict(state, assign=assign)
         assert_close(model(*inputs), output)
         torch.testing.assert_close(dict(model.state_dict()), state)
-        assert ("version=1" in repr(model)) == (version == 1)
+        assert (f"version={version}" in repr(model)) == (version < 3)
     model.layer.reset_parameters()
-    assert model.layer.weight_out.shape == host().layer.weight_out.shape
+    assert [p.shape for p in model.parameters()] == [p.shape for p in host().parameters()]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("directions", [1, 2])
+def test_fewer_directions_do_not_pass_for_another_version(version, directions):
+    """With these, `weight_out` of version 3 has the shape of version 2 or 1."""
+    layer, (state, (x, _), _) = Image(directions=directions).layer, read(VISION[version], Image)
+    state = {key.removeprefix("layer."): value for key, value in state.items()}
+    state |= {name: state[name][:directions] for name in ("weight_hh", "bias")}
+    layer.load_state_dict(state)
+    grid = (state[name].double() for name in ("weight_ih", "weight_hh", "bias"))
+    h, c, h2, c2 = equations.grid_lstm(x.permute(0, 2, 3, 1).double(), *grid).chunk(4, -1)
+    features = torch.cat([h, c, h2, c2] if version == 1 else [h, h2], -1)
+    expected = features @ state["weight_out"].double().T + state["bias_out"]
+    for out in (layer(x), layer(x, return_states=True)[0]):
+        assert_close(out, expected.permute(0, 3, 1, 2))
 
 
 @pytest.mark.parametrize("host", [Image, Block])
-def test_training_of_version_1_resumes(host):
+@pytest.mark.parametrize("version", [1, 2])
+def test_training_of_an_earlier_version_resumes(host, version):
     def step(model, optimizer):
         optimizer.zero_grad()
         loss(model(*inputs)).backward()
         optimizer.step()
 
     old, new = host(), host()
-    old.layer, *inputs, _ = torch.load(FIXTURE.with_name("layers-v1.pt"), weights_only=False)[
-        host.__name__
-    ]
+    old.layer, *inputs, _ = unpickle(version, host)
     optimizers = [torch.optim.Adam(model.parameters()) for model in (old, new)]
     step(old, optimizers[0])
     before = new(*inputs)  # its graph knows the parameters' shapes
@@ -83,11 +109,16 @@ def test_training_of_version_1_resumes(host):
 
 
 @pytest.mark.parametrize(
-    "host", [Grid, BiGrid, AttentionGrid, Image, Block, Tokens, Sentinel, Attention, Cell]
+    ("version", "host"),
+    [
+        *((1, host) for host in (Grid, BiGrid, AttentionGrid, Tokens, Sentinel, Attention, Cell)),
+        *((version, host) for version in (1, 2, 3) for host in (Image, Block)),
+        (3, Volume),
+    ],
 )
-def test_a_pickle_of_version_1(host):
-    model, stored = host(), torch.load(FIXTURE.with_name("layers-v1.pt"), weights_only=False)
-    model.layer, x, other, output = stored[host.__name__]
+def test_a_pickle_loads(version, host):
+    model = host()
+    model.layer, x, other, output = unpickle(version, host)
     assert_close(model(x, other), output)
 
 

@@ -13,10 +13,15 @@ from support.targets import BACKENDS, on
 
 
 def by_the_equations(layer, cells):
-    own = (p.detach().double() for p in layer.parameters(recurse=False))
-    *grid, weight_out, bias_out = own
-    h, _, h_vertical, _ = equations.grid_lstm(cells.double(), *grid).chunk(4, -1)
-    return F.linear(torch.cat([h, h_vertical], -1), weight_out, bias_out)
+    stored, *grid, weight_out, bias_out = (
+        parameter.detach().double() for parameter in layer.parameters(recurse=False)
+    )
+    mean = stored[..., :-1].mean(2, keepdim=True)
+    rows = stored[..., :-1] - mean + mean / cells.shape[3] ** 0.5
+    weight_ih = (1 + stored[..., -1:]) * rows / rows.norm(dim=2, keepdim=True)
+    stacked = equations.grid_lstm(cells.double(), weight_ih, *grid, merge="stack")
+    h, _, h_vertical, _ = stacked.chunk(4, -1)
+    return F.linear(torch.cat([h, h_vertical], -1).flatten(3), weight_out, bias_out)
 
 
 def rms(tensor):
@@ -35,6 +40,28 @@ def test_the_block_adds_that_of_the_normalized_input():
     block, x = Block().layer, torch.randn(2, 5, 2, 3)
     change = by_the_equations(block, block.norm(x.permute(0, 2, 3, 1)))
     assert_close(block(x), x + change.permute(0, 3, 1, 2))
+
+
+def test_every_parameter_has_its_numerical_gradient():
+    layer, x = Image().layer.double(), torch.randn(1, 5, 2, 2).double()
+    names, parameters = zip(*layer.named_parameters(), strict=True)
+
+    def call(*values):
+        return torch.func.functional_call(layer, dict(zip(names, values, strict=True)), x)
+
+    assert torch.autograd.gradcheck(call, parameters, fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_input_weights_of_zero_ignore_the_input(dtype):
+    layer, x = Image().layer.to(dtype), torch.randn(2, 5, 2, 3, dtype=dtype)
+    torch.nn.init.zeros_(layer.weight_ih)
+    assert torch.equal(layer(x), layer(-x))
+
+
+def test_a_layer_of_one_input_channel_sees_it():
+    layer, x = GridLSTM2d(1, 16), torch.randn(2, 1, 8, 8)
+    assert rms(layer(x) - layer(-x)) > 0.5
 
 
 @pytest.mark.parametrize("host", [Image, Block])
