@@ -35,8 +35,8 @@ class _ImageLayer(ProjectedGrid):
 def _leaving_states(stacked: Tensor, corners: Sequence[str]) -> EdgeStates:
     """Picks from (B,R,S,D,4H) each direction's states at the two edges across from its corner."""
     horizontal, vertical = stacked.chunk(2, 4)
-    rows = [horizontal[:, :, -1 if side == "l" else 0, d] for d, (_, side) in enumerate(corners)]
-    cols = [vertical[:, -1 if side == "t" else 0, :, d] for d, (side, _) in enumerate(corners)]
+    rows = [horizontal[:, :, -1 if "l" in corner else 0, d] for d, corner in enumerate(corners)]
+    cols = [vertical[:, -1 if "t" in corner else 0, :, d] for d, corner in enumerate(corners)]
     return torch.stack(rows, 2), torch.stack(cols, 2)
 
 

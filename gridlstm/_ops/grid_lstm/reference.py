@@ -41,7 +41,8 @@ def grid_lstm(
     lengths = diagonal_lengths(R, S)
 
     def by_cell(grid: Tensor) -> Tensor:
-        return grid.permute(1, 2, 0, 3).reshape(R * S, B, C)
+        # On a strided input, `linear` picks its product by whether the weight needs a gradient.
+        return grid.permute(1, 2, 0, 3).contiguous().view(R * S, B, C)
 
     def by_diagonal(cells: Tensor) -> Iterator[Tensor]:
         """Gathers (R*S,B,width) into a new (D,cells*B,width) for each diagonal."""
