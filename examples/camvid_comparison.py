@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from camvid import WIDTH, Split, blocks, draw, finished, load, mean_iou, predict, train
+from comparison import OnCells, print_row, size, summary
 from timm.layers import Attention, LayerNorm2d
 from timm.models.sequencer import LSTM2d
 from torch import Tensor, nn
@@ -29,19 +30,14 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-class OnCells(nn.Sequential):
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-
-
 class OnTokens(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.flatten(2).mT).mT.unflatten(2, x.shape[2:])
 
 
 def convolution(dilation: int) -> nn.Module:
-    spatial = nn.Conv2d(WIDTH, 44, 3, padding=dilation, dilation=dilation)
-    return Residual(spatial, nn.GELU(), nn.Conv2d(44, WIDTH, 1))
+    spatial = nn.Conv2d(WIDTH, 53, 3, padding=dilation, dilation=dilation)
+    return Residual(spatial, nn.GELU(), nn.Conv2d(53, WIDTH, 1))
 
 
 def twice(layer: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
@@ -51,8 +47,8 @@ def twice(layer: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
 MIXERS: dict[str, Callable[[], nn.Module]] = {
     "3×3 convolutions": twice(lambda: convolution(1)),
     "dilated convolutions": lambda: nn.Sequential(convolution(1), convolution(2)),
-    "self-attention": twice(lambda: Residual(OnTokens(Attention(WIDTH, 4, attn_head_dim=28)))),
-    "LSTM2d": twice(lambda: Residual(OnCells(LSTM2d(WIDTH, 18)))),
+    "self-attention": twice(lambda: Residual(OnTokens(Attention(WIDTH, 4, attn_head_dim=33)))),
+    "LSTM2d": twice(lambda: Residual(OnCells(LSTM2d(WIDTH, 21)))),
     "GridLSTM2d": twice(lambda: finished(GridLSTM2d(WIDTH, WIDTH))),
     "GridLSTMBlock": blocks,
 }
@@ -62,15 +58,11 @@ def scores(models: Sequence[nn.Module], data: Split, tiles: int = 1) -> list[flo
     return [mean_iou(predict(model, data.features, tiles), data.labels) for model in models]
 
 
-def summary(values: Sequence[float]) -> str:
-    return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}"
-
-
 def main(
     folder: str | Path, path: str | Path, steps: int = 400, seeds: int = 3, pretrained: bool = True
 ) -> None:
     training, validation, test = load(folder, "train", "val", "test", pretrained=pretrained)
-    print("| mixer | parameters | rate | validation | test | test, in a 4×4 mosaic |")
+    print_row("mixer", "parameters", "rate", "validation", "test", "test, in a 4×4 mosaic")
     first = {}
     for name, mixer in MIXERS.items():
         models: dict[float, list[nn.Module]] = {rate: [] for rate in RATES}
@@ -81,8 +73,7 @@ def main(
         validated = {rate: scores(models[rate], validation) for rate in RATES}
         rate = max(RATES, key=lambda rate: statistics.mean(validated[rate]))
         columns = (validated[rate], scores(models[rate], test), scores(models[rate], test, 4))
-        size = sum(parameter.numel() for parameter in mixer().parameters())
-        print(f"| {name} | {size:,} | {rate} | {' | '.join(map(summary, columns))} |", flush=True)
+        print_row(name, size(mixer()), rate, *map(summary, columns))
         first[name] = models[rate][0]
     draw(
         {name: first[name] for name in ("dilated convolutions", "LSTM2d", "GridLSTMBlock")},

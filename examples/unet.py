@@ -12,6 +12,7 @@ from gridlstm import GridLSTM2d
 
 BACKGROUND, RED, GREEN = range(3)
 WIDTH = 16  # channels at full size; there are twice as many at the bottom
+STEPS = 1500  # after 600, a third of the seeds still only guess
 
 
 def scenes(
@@ -80,7 +81,7 @@ def accuracy(model: nn.Module, side: int) -> float:
     return right[classes != BACKGROUND].float().mean().item()
 
 
-def main(steps: int = 600, side: int = 64) -> None:
+def main(steps: int = STEPS, side: int = 64) -> None:
     model = UNet(grid_bottom())
     train(model, steps, side)
     print(f"accuracy on the squares: {accuracy(model, side):.3f}")

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import torch
 from matplotlib.figure import Figure
 from torch import nn
-from unet import WIDTH, UNet, accuracy, convolution, grid_bottom, scenes, train
+from unet import STEPS, WIDTH, UNet, accuracy, convolution, grid_bottom, scenes, train
 
 COLOURS = torch.tensor([[0.0, 0, 0], [0.9, 0.2, 0.1], [0.1, 0.8, 0.4]])
 
 
 def convolutions(dilations: Sequence[int]) -> nn.Module:
     """Four layers, with slightly more parameters than the grid."""
-    widths = (2 * WIDTH, 24, 24, 24, 2 * WIDTH)
+    widths = (2 * WIDTH, 25, 25, 25, 2 * WIDTH)
     steps = zip(widths[:-1], widths[1:], dilations, strict=True)
     return nn.Sequential(*(convolution(a, b, dilation=dilation) for a, b, dilation in steps))
 
@@ -42,7 +42,7 @@ def draw(models: dict[str, nn.Module], side: int, path: str) -> None:
     figure.savefig(path, dpi=80)
 
 
-def main(path: str, steps: int = 600, side: int = 64, seeds: int = 3) -> None:
+def main(path: str, steps: int = STEPS, side: int = 64, seeds: int = 3) -> None:
     first: dict[str, nn.Module] = {}
     for name, bottom in BOTTOMS.items():
         scores = []
