@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
+import transformers
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from gridlstm import insert_blocks
 from support import equations
@@ -69,6 +72,38 @@ def test_a_vision_layer_takes_the_form_of_what_it_loads(host, assign):
         assert (f"version={version}" in repr(model)) == (version < 3)
     model.layer.reset_parameters()
     assert [p.shape for p in model.parameters()] == [p.shape for p in host().parameters()]
+
+
+@pytest.mark.parametrize("host", [Image, Block])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_of_transformers_with_earlier_weights_loads_in_two_steps(host, version, tmp_path):
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.ResNetConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.host = host()
+            self.post_init()
+
+    saved = Model(transformers.ResNetConfig())
+    saved.host.layer, *inputs, output = unpickle(version, host)
+    saved.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        Model.from_pretrained(tmp_path)
+
+    model = Model.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    assert_close(model.host(*inputs), output)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_distributed_checkpoint_of_earlier_weights_loads_as_one_file(version, tmp_path):
+    model, (state, inputs, output) = Image(), read(VISION[version], Image)
+    dcp.save(state, checkpoint_id=tmp_path / "shards")
+    dcp_to_torch_save(tmp_path / "shards", tmp_path / "whole.pt")
+    model.load_state_dict(torch.load(tmp_path / "whole.pt"))
+    assert_close(model(*inputs), output)
 
 
 @pytest.mark.parametrize("version", [1, 2])
