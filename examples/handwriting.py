@@ -107,8 +107,12 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
+def thrice(layer: Callable[[], nn.Module]) -> nn.Module:
+    return nn.Sequential(*(Residual(layer()) for _ in range(3)))
+
+
 def grid_mixer() -> nn.Module:
-    return nn.Sequential(*(Residual(gridlstm.GridLSTM2d(WIDTH, WIDTH, 24)) for _ in range(3)))
+    return thrice(lambda: gridlstm.GridLSTM2d(WIDTH, WIDTH, 24))
 
 
 def train(

@@ -11,7 +11,18 @@ from functools import partial
 from pathlib import Path
 
 from comparison import OnCells, SelfAttention, print_row, seconds, size, summary, tuned
-from handwriting import ROWS, STEPS, WIDTH, Residual, character_error, draw, grid_mixer, load, train
+from handwriting import (
+    ROWS,
+    STEPS,
+    WIDTH,
+    Residual,
+    character_error,
+    draw,
+    grid_mixer,
+    load,
+    thrice,
+    train,
+)
 from timm.models.sequencer import LSTM2d
 from torch import Tensor, nn
 
@@ -43,15 +54,11 @@ class Convolution(nn.Sequential):
         return (x + super().forward(x)).relu()
 
 
-def thrice(layer: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
-    return lambda: nn.Sequential(*(Residual(layer()) for _ in range(3)))
-
-
 MIXERS: dict[str, Callable[[], nn.Module]] = {
     "dilated convolutions": lambda: nn.Sequential(*map(Convolution, (1, 2, 4, 8, 1))),
-    "self-attention": thrice(lambda: SelfAttention(WIDTH, heads=2, mlp_width=352)),
+    "self-attention": lambda: thrice(lambda: SelfAttention(WIDTH, heads=2, mlp_width=352)),
     "BiLSTM": lambda: Residual(BiLSTM(46)),
-    "LSTM2d": thrice(lambda: OnCells(LSTM2d(WIDTH, 34))),
+    "LSTM2d": lambda: thrice(lambda: OnCells(LSTM2d(WIDTH, 34))),
     "GridLSTM2d": grid_mixer,
 }
 
