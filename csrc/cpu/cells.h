@@ -58,7 +58,7 @@ struct LstmCell {
     d.c *= f;
   }
 
- protected:
+  // c, from the activations.
   static GRIDLSTM_INLINE Vec memory(const Vec* gates, Vec c_in) {
     const Vec i = gates[0], f = gates[1], g = gates[2];
     return f * c_in + i * g;

@@ -96,8 +96,8 @@ class GridForward : public SweepPass {
         const Rows<float> tile{sums, kPanelWidth};
         const auto [inputs, outputs] = tiles[first / kTileRows];
         const Range depth = units_of(outputs & axes ? inputs : 0, H, kPerWord);
-        multiply_tile(rows, h.from(first, depth.begin), panel.at(depth.begin, 0), depth.size(), {},
-                      tile, {lines, end - lines});
+        multiply_tile(rows, kPanelVectors, h.from(first, depth.begin), panel.panel(depth.begin, 0),
+                      depth.size(), {}, tile, {lines, end - lines});
         for (int slot = 0; slot < kGroupsPerPanel; ++slot) {
           const Group g = Group::at(group + slot, H);
           const auto run_gates = [&](Index lanes) __attribute__((always_inline)) {

@@ -69,6 +69,20 @@ class Upcoming {
   const void* lines_[kMaxAtOnce];
 };
 
+// As multiply_tile, for any width up to a panel's.
+template <typename Left, typename Out>
+GRIDLSTM_INLINE void multiply_any_tile(Index height, Index width, Left a, Rows<const float> panel,
+                                       Index depth, Rows<const float> start, Rows<Out> c,
+                                       Prefetches ahead = {}) {
+  const Index vectors = ceil_div(width, kLanes);
+  if (width % kLanes == 0) return multiply_tile(height, vectors, a, panel, depth, start, c, ahead);
+  alignas(64) float sums[kTileRows * kPanelWidth] = {};
+  const Rows<float> tile{sums, kPanelWidth};
+  for (Index i = 0; start.data && i < height; ++i) copy(tile[i], start[i], width);
+  multiply_tile(height, vectors, a, panel, depth, tile, tile, ahead);
+  for (Index i = 0; i < height; ++i) copy(c[i], tile[i], width);
+}
+
 // c (height, cols) = a (height, depth) times b, plus `start` if it has data. The tiles share out
 // the prefetches of `upcoming`, which is an Upcoming or a list of Prefetches.
 template <typename Left = Rows<const Stored>, typename Out, typename Lines = Upcoming>
@@ -77,19 +91,12 @@ void multiply_block(Left a, Panels b, Index height, Index depth, Index cols,
   const Index tiles = ceil_div(height, kTileRows) * ceil_div(cols, kPanelWidth);
   const Index lines = ceil_div(upcoming.size(), max(tiles, 1));
   for (Index row = 0; row < height; row += kTileRows) {
-    const Index rows = min(kTileRows, height - row);
     for (Index col = 0; col < cols; col += kPanelWidth) {
-      const Index width = min(kPanelWidth, cols - col);
-      if (width == kPanelWidth) {
-        multiply_tile(rows, a.from(row, 0), b.at(0, col), depth, start.from(row, col),
-                      c.from(row, col), upcoming.take(lines));
-        continue;
-      }
-      alignas(64) float sums[kTileRows * kPanelWidth] = {};
-      const Rows<float> tile{sums, kPanelWidth};
-      for (Index i = 0; start.data && i < rows; ++i) copy(tile[i], start[row + i] + col, width);
-      multiply_tile(rows, a.from(row, 0), b.at(0, col), depth, tile, tile, upcoming.take(lines));
-      for (Index i = 0; i < rows; ++i) copy(c[row + i] + col, tile[i], width);
+      const Index rows = min(kTileRows, height - row);
+      // Or the tile would end by waiting for them.
+      for (Index i = 0; i < rows; ++i) prefetch_run(c.at(row + i, col), kPanelWidth);
+      multiply_any_tile(rows, min(kPanelWidth, cols - col), a.from(row, 0), b.panel(0, col), depth,
+                        start.from(row, col), c.from(row, col), upcoming.take(lines));
     }
   }
 }

@@ -28,6 +28,7 @@ struct PanelsOf {
     return data + col * words(depth) + k / kPerWord * kPanelWidth;
   }
   PanelsOf from(Index k, Index col) const { return {at(k, col), depth}; }
+  Rows<const float> panel(Index k, Index col) const { return {at(k, col), kPanelWidth}; }
   operator PanelsOf<const Word>() const { return {data, depth}; }
 };
 
@@ -86,6 +87,31 @@ inline void pack_matrix(float* to, Strided<const Stored> b, Index depth, Index c
     if (ks.size() == 0) return;
     pack_panels(PanelsOf<float>{to, depth}.from(ks.begin, 0), b.from(ks.begin, 0), ks.size(), cols);
   });
+}
+
+// to (cols, rows) = the transpose of from (rows, cols). It touches nothing outside them.
+template <typename To, typename From>
+void copy_transposed(Rows<To> to, Rows<From> from, Index rows, Index cols) {
+  const auto copy_square = [&](Index row, Index col, Index height,
+                               Index width) __attribute__((always_inline)) {
+    Vec square[kLanes];
+    GRIDLSTM_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      square[i] = i < height ? load(from.at(row + i, col), width) : Vec{};
+    }
+    transpose(square);
+    GRIDLSTM_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i < width) store(to.at(col + i, row), square[i], height);
+    }
+  };
+  for (Index col = 0; col < cols; col += kLanes) {
+    for (Index row = 0; row < rows; row += kLanes) {
+      const bool is_whole = rows - row >= kLanes && cols - col >= kLanes;
+      is_whole ? copy_square(row, col, kLanes, kLanes)
+               : copy_square(row, col, rows - row, cols - col);
+    }
+  }
 }
 
 // Makes the rows of a (height, depth) contiguous. `to` has room for whole vectors and squares.

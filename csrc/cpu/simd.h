@@ -52,6 +52,24 @@ GRIDLSTM_INLINE Vec load(const float* from) {
 
 GRIDLSTM_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
+// Stores to an aligned address, past the caches, which saves reading the line first. Other threads
+// may read it after `finish_streams`.
+GRIDLSTM_INLINE void stream(float* to, Vec v) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, v);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(to, v);
+#else
+  store(to, v);
+#endif
+}
+
+GRIDLSTM_INLINE void finish_streams() {
+#if defined(__AVX2__) || defined(__AVX512F__)
+  __builtin_ia32_sfence();
+#endif
+}
+
 // The first `count` lanes, then zeros. Touches no memory past them.
 GRIDLSTM_INLINE Vec load(const float* from, Index count) {
   if (__builtin_expect(count >= kLanes, 1)) return load(from);
@@ -87,6 +105,17 @@ GRIDLSTM_INLINE float sum_lanes(Vec v) {
   float total = 0;
   for (int i = 0; i < kLanes; ++i) total += v[i];
   return total;
+}
+
+template <int... I>
+GRIDLSTM_INLINE Bits lane_numbers(std::integer_sequence<int, I...>) {
+  return Bits{I...};
+}
+
+// The first `count` lanes of a, and the others of b.
+GRIDLSTM_INLINE Vec join(Vec a, Index count, Vec b) {
+  const Bits lanes = lane_numbers(std::make_integer_sequence<int, kLanes>{});
+  return lanes < static_cast<std::uint32_t>(count) ? a : b;
 }
 
 // Interleaves the lower (Half = 0) or upper (Half = 1) lanes of a and b.

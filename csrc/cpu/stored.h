@@ -34,6 +34,10 @@ GRIDLSTM_INLINE void store(Stored* to, Vec v, Index count = kLanes) {
   _mm256_mask_storeu_epi16(to, first_lanes(count), halves);
 }
 
+GRIDLSTM_INLINE void stream(Stored* to, Vec v) {
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), (__m256i)_mm512_cvtneps_pbh(v));
+}
+
 GRIDLSTM_INLINE float widen(Stored x) { return ((Vec)Bits{std::uint32_t{x.bits} << 16})[0]; }
 
 GRIDLSTM_INLINE Vec multiply_add(Vec sums, Vec a, Vec b) {

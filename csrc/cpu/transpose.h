@@ -2,8 +2,8 @@
 // image, torch's copy would take as long as the backward sweep.
 #pragma once
 
+#include "packing.h"
 #include "pass.h"
-#include "stored.h"
 
 namespace gridlstm::GRIDLSTM_ISA {
 
@@ -28,15 +28,8 @@ struct TransposePass : PlainPass<TransposeParams> {
       const Index col = part % strips * kLanes;
       const float* from = p.source + part / strips * size + col;
       float* to = p.out + part / strips * size + col * p.rows;
-      for (Index row = 0; row < p.rows; row += kLanes) {
-        Vec square[kLanes];
-        for (Index i = 0; i < kLanes; ++i) {
-          square[i] = row + i < p.rows ? load(from + (row + i) * p.cols, p.cols - col) : Vec{};
-        }
-        transpose(square);
-        for (Index i = 0; i < min(kLanes, p.cols - col); ++i)
-          store(to + i * p.rows + row, square[i], p.rows - row);
-      }
+      copy_transposed(Rows<float>{to, p.rows}, Rows<const float>{from, p.cols}, p.rows,
+                      min(kLanes, p.cols - col));
     });
   }
 };

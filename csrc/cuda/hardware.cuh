@@ -166,6 +166,20 @@ GRIDLSTM_DEVICE void load_shared(float (&to)[2], Word from) {
                : "memory");
 }
 
+GRIDLSTM_DEVICE void load_shared(float (&to)[1], Word from) {
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(to[0]) : "r"(from) : "memory");
+}
+
+GRIDLSTM_DEVICE void store_shared(Word to, const float (&from)[4]) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(from[0]), "f"(from[1]),
+               "f"(from[2]), "f"(from[3])
+               : "memory");
+}
+
+GRIDLSTM_DEVICE void store_shared(Word to, const float (&from)[1]) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(from[0]) : "memory");
+}
+
 GRIDLSTM_DEVICE void store_shared(Word to, const float (&from)[2]) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(from[0]), "f"(from[1]) : "memory");
 }
@@ -175,6 +189,14 @@ GRIDLSTM_DEVICE void store_shared(Word to, const float (&from)[2]) {
 // Lanes 8i to 8i+7 name the 16-byte rows of matrix i. Lane l gets word l % 4 of row l / 4 of each.
 GRIDLSTM_DEVICE void load_matrices(Word (&to)[4], Word row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+// The same, with each matrix of 16-bit elements transposed.
+GRIDLSTM_DEVICE void load_transposed_matrices(Word (&to)[4], Word row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(row)
                : "memory");

@@ -8,16 +8,16 @@ namespace gridlstm::cuda {
 
 using Quad = float[kQuadUnits];
 
-// A quad as it lies in memory. A warp waits for a load only when it unpacks the result.
-template <Precision P>
+// A quad, or a pair, as it lies in memory. A warp waits for a load only when it unpacks the result.
+template <Precision P, int Units = kQuadUnits>
 struct Packed {
-  static constexpr int kWords = kQuadUnits * element_bytes(P) / 4;
+  static constexpr int kWords = Units * element_bytes(P) / 4;
   Word words[kWords];
 
-  GRIDLSTM_DEVICE void unpack(Quad& to) const {
+  GRIDLSTM_DEVICE void unpack(float (&to)[Units]) const {
     GRIDLSTM_UNROLL
     for (int i = 0; i < kWords; ++i) {
-      if constexpr (kWords == kQuadUnits) {
+      if constexpr (kWords == Units) {
         to[i] = as_float(words[i]);
       } else {
         unpack_pair<P>(words[i], to[2 * i], to[2 * i + 1]);
@@ -25,11 +25,11 @@ struct Packed {
     }
   }
 
-  GRIDLSTM_DEVICE void add_to(Quad& to) const {
-    Quad values;
+  GRIDLSTM_DEVICE void add_to(float (&to)[Units]) const {
+    float values[Units];
     unpack(values);
     GRIDLSTM_UNROLL
-    for (int u = 0; u < kQuadUnits; ++u) to[u] += values[u];
+    for (int u = 0; u < Units; ++u) to[u] += values[u];
   }
 };
 
@@ -38,7 +38,6 @@ using PackedFloats = Packed<Precision::kFloat32>;
 // A buffer whose elements have precision P. Offsets count elements.
 template <Precision P, bool Cached = false>
 struct Buffer {
-  static constexpr int kWords = Packed<P>::kWords;
   const void* base;
 
   GRIDLSTM_DEVICE explicit operator bool() const { return base != nullptr; }
@@ -49,14 +48,16 @@ struct Buffer {
   }
 
   // Zeros unless `wanted`.
-  GRIDLSTM_DEVICE Packed<P> packed(Index offset, bool wanted) const {
-    Packed<P> loaded;
+  template <int Units = kQuadUnits>
+  GRIDLSTM_DEVICE Packed<P, Units> packed(Index offset, bool wanted) const {
+    Packed<P, Units> loaded;
     load_global<Cached>(loaded.words, at(offset), wanted);
     return loaded;
   }
 
-  GRIDLSTM_DEVICE void load(Quad& to, Index offset, bool wanted) const {
-    packed(offset, wanted).unpack(to);
+  template <int Units>
+  GRIDLSTM_DEVICE void load(float (&to)[Units], Index offset, bool wanted) const {
+    packed<Units>(offset, wanted).unpack(to);
   }
 
   GRIDLSTM_DEVICE void add(Quad& to, Index offset, bool wanted) const {
@@ -67,11 +68,13 @@ struct Buffer {
     store_global(at(offset), from.words);
   }
 
-  GRIDLSTM_DEVICE void store(Index offset, const Quad& from) const {
+  template <int Units>
+  GRIDLSTM_DEVICE void store(Index offset, const float (&from)[Units]) const {
+    constexpr int kWords = Packed<P, Units>::kWords;
     Word words[kWords];
     GRIDLSTM_UNROLL
     for (int i = 0; i < kWords; ++i) {
-      if constexpr (kWords == kQuadUnits) {
+      if constexpr (kWords == Units) {
         words[i] = as_word(from[i]);
       } else {
         words[i] = pack_pair<P>(from[2 * i], from[2 * i + 1]);

@@ -20,6 +20,7 @@ class Kernels(abc.ABC):
     packs_sequences = False  # whether a scan with `lengths` takes packed rows, and needs `order`
     double_buffers_h = True  # whether a forward sweep uses `h_states`
     sums_gate_gradients = False  # whether a backward sweep sums d_gates itself, and stores none
+    joins_directions = False  # whether the vision layer's kernel has the readout too
 
     @abc.abstractmethod
     def why_unusable(self, device: torch.device) -> str | None:

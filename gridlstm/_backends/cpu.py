@@ -83,7 +83,7 @@ def _execute(launch: Any, name: str, weight: Tensor | None = None) -> None:
 
 
 class CpuKernels(Kernels):
-    packs_sequences = sums_gate_gradients = True
+    packs_sequences = sums_gate_gradients = joins_directions = True
     double_buffers_h = False
 
     def why_unusable(self, device: torch.device) -> str | None:

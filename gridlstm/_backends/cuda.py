@@ -21,6 +21,16 @@ _OLDEST_GPU = (8, 0)
 _ALIGNMENT = 16
 
 
+def in_fragment_order(matrices: Tensor) -> Tensor:
+    """Reorders (...,columns,depth) so that one load gives each lane of a warp its operands of mma.
+
+    For each 8 columns and each 64 bytes of the depth, lane 4g + t gets words t, t + 4, t + 8 and
+    t + 12 of column g.
+    """
+    words = matrices.view(torch.int32)
+    return words.view(-1, 8, words.shape[-1] // 16, 4, 4).permute(0, 2, 1, 4, 3).contiguous()
+
+
 class CudaKernels(Kernels):
     def extension(self) -> ModuleType:
         return extensions.load("cuda")
@@ -56,6 +66,8 @@ class CudaKernels(Kernels):
                 name: buffer.clone() if name in wide and buffer.data_ptr() % _ALIGNMENT else buffer
                 for name, buffer in params.buffers().items()
             }
+            for name in buffers.keys() & params.fragment_buffers:
+                buffers[name] = in_fragment_order(buffers[name])
             scratch = self._recurrence_buffers(buffers, backward) if params.is_recurrence else {}
             may_persist = os.environ.get("GRIDLSTM_CUDA_STEPWISE", "0") in ("", "0")
             mode = (precision_name(params.dtype, params.tf32), backward, may_persist)

@@ -25,6 +25,8 @@ class KernelParams(abc.ABC):
     # The buffers that each pass writes, among those of `unit_counts`.
     fwd_outputs: ClassVar[tuple[str, ...]] = ()
     bwd_outputs: ClassVar[tuple[str, ...]] = ()
+    # Matrices, or batches of them, that CUDA reads in the order of the tensor cores' fragments.
+    fragment_buffers: ClassVar[tuple[str, ...]] = ()
 
     tf32: bool = False  # whether float32 products may use TensorFloat-32
 

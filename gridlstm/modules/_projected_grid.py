@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gridlstm import functional
-from gridlstm._corners import as_corners
+from gridlstm import _checks, functional
+from gridlstm._corners import as_corners, to_flips
 from gridlstm._linear import linear
+from gridlstm._ops.core.dispatch import dispatch
+from gridlstm._ops.grid_lstm import check_grid_lstm
+from gridlstm._ops.grid_lstm_2d import GridLstm2d, serves
+from gridlstm._ops.grid_lstm_2d.reference import hidden_states, leaving_states, zero_padding
+from gridlstm._precision import autocast
 from gridlstm.modules._base import Device, draw_uniform, unsharded
 from gridlstm.modules.grids import _GridModule
 
@@ -19,6 +23,7 @@ from gridlstm.modules.grids import _GridModule
 _SHORTEST_SPAN, _LONGEST_SPAN = 1.2, 4
 _INPUT_GAIN = 2  # over nn.Linear's weights, which makes the rows about 1 long, as they are used
 _OUTPUT_GAIN = 4  # makes a new layer's output about as large as its input
+_LEAST_LENGTH = 1e-12  # so that a row of zeros stays one
 _LATEST_VERSION = 3  # of the weights
 _ALIGNMENT = 16  # the default hidden size fills whole vectors and tensor-core tiles
 
@@ -116,55 +121,73 @@ class ProjectedGrid(_GridModule):
             return self.weight_ih
         stored = self.weight_ih.to(torch.promote_types(self.weight_ih.dtype, torch.float32))
         rows, excess = stored.split([self.in_channels, 1], 2)
-        rows = rows - (1 - self.in_channels**-0.5) * rows.mean(2, keepdim=True)
-        return (F.normalize(rows, dim=2) * (1 + excess)).to(self.weight_ih.dtype)
+        rows = rows.sub(rows.mean(2, keepdim=True), alpha=1 - self.in_channels**-0.5)
+        lengths = torch.linalg.vector_norm(rows, dim=2, keepdim=True).clamp_min(_LEAST_LENGTH)
+        return (rows * ((1 + excess) / lengths)).to(self.weight_ih.dtype)
 
     def _recurrent_weight(self) -> Tensor:
         """Returns `weight_hh` as (D,2,4H,2H)."""
         return self.weight_hh
 
-    def _sweep(
+    def _mix(
         self,
         cells: Tensor,
         mask: Tensor | None,
         row_state: Tensor | None = None,
         col_state: Tensor | None = None,
-        stack: bool = False,
-    ) -> Tensor:
-        """Maps (B,R,S,in_channels) to h|c|h'|c' of each direction, (B,R,S,D,4H).
+        *,
+        project: bool = True,
+        return_states: bool = False,
+    ) -> Sequence[Tensor]:
+        """Maps (B,R,S,in_channels) to (B,R,S,out_channels), with zeros where masked.
 
-        For earlier weights the directions come summed, (B,R,S,4H), unless `stack` is set.
+        Without `project`, it stops at what `_project` reads. With `return_states`, the states of
+        the rows and of the columns follow.
         """
-        return functional.grid_lstm(
-            cells,
-            self._input_weight(),
-            self._recurrent_weight(),
-            self.bias,
-            mask=mask,
-            corners=self.corners,
-            merge="stack" if stack or self._weights_version == 3 else "sum",
-            recompute=self.recompute,
-            backend=self.backend,
-            row_state=row_state,
-            col_state=col_state,
-        )
+        version, flips = self._weights_version, to_flips(self.corners)
+        weights = (self._input_weight(), self._recurrent_weight(), self.bias)
+        if version == 1 or not serves(cells, self.in_channels, self.hidden_size, self.backend):
+            swept = functional.grid_lstm(
+                cells,
+                *weights,
+                mask=mask,
+                corners=self.corners,
+                merge="stack" if return_states or version > 1 else "sum",
+                recompute=self.recompute,
+                backend=self.backend,
+                row_state=row_state,
+                col_state=col_state,
+            )
+            if version > 1:
+                features = hidden_states(swept, self.hidden_size)
+            else:
+                features = swept.sum(3, dtype=swept.dtype) if return_states else swept
+            out = self._project(features, mask) if project else features
+            return (out, *leaving_states(swept, flips)) if return_states else (out,)
 
-    def _features(self, swept: Tensor) -> Tensor:
-        """Picks from a result of `_sweep` what the projection reads, as (B,R,S,features)."""
-        version = self._weights_version
-        if version < 3 and swept.dim() == 5:
-            swept = swept.sum(3, dtype=swept.dtype)
-        if version == 1:
-            return swept
-        return swept.unflatten(-1, (2, 2, self.hidden_size)).select(-2, 0).flatten(3)
+        # The op reads and writes either layout, so a convolution's is not copied.
+        planar = project and not cells.is_contiguous() and cells.movedim(3, 1).is_contiguous()
+        readout = (self._output_weight(), self.bias_out) if project else (None, None)
+        cells, *tensors = autocast(cells, *weights, *readout, row_state, col_state)
+        check_grid_lstm(cells, None, *tensors[:3], *tensors[5:])
+        for name, weight in zip(("weight_out", "bias_out"), tensors[3:5], strict=True):
+            if weight is not None:
+                _checks.check_like(name, weight, "x", cells)
+        x = cells.movedim(3, 1) if planar else cells
+        arguments = (x, *tensors, mask, flips, planar, return_states)
+        out, *states = dispatch(GridLstm2d, arguments, self.backend, self.recompute)
+        return out.movedim(1, 3) if planar else out, *(states if return_states else ())
+
+    def _output_weight(self) -> Tensor:
+        """Returns `weight_out` for the features of `_mix`. In version 2, the directions share it."""
+        if self._weights_version == 2:
+            return self.weight_out.repeat(1, len(self.corners))
+        return self.weight_out
 
     def _project(self, features: Tensor, mask: Tensor | None) -> Tensor:
         """Maps (B,R,S,features) to (B,R,S,out_channels), with zeros where masked."""
-        out = linear(features, self.weight_out, self.bias_out, backend=self.backend)
+        out = linear(features, self._output_weight(), self.bias_out, backend=self.backend)
         return zero_padding(out, mask)
-
-    def _mix(self, cells: Tensor, mask: Tensor | None) -> Tensor:
-        return self._project(self._features(self._sweep(cells, mask)), mask)
 
     def _describe(self, *sizes: int, **settings: object) -> str:
         shared = {"hidden_size": self.hidden_size, "directions": self.corners}
@@ -180,7 +203,3 @@ def _resize(weight: nn.Parameter, shape: tuple[int, ...]) -> None:
         # Only a change of dtype makes autograd forget the shape that it saw in an earlier call.
         weight.data = weight.float() if weight.dtype == torch.float16 else weight.half()
         weight.data = resized
-
-
-def zero_padding(cells: Tensor, mask: Tensor | None) -> Tensor:
-    return cells if mask is None else cells.where(mask[..., None], 0)

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from gridlstm import _checks, _fx
 from gridlstm._ambient import Ambient
+from gridlstm._ops.grid_lstm_2d.reference import zero_padding
 from gridlstm._torch_compat import not_a_view
 from gridlstm.modules import _padding, _pooling, _tokens
 from gridlstm.modules._base import Device
 from gridlstm.modules._conv_habits import as_cells, channels_first, without_kernel_size
-from gridlstm.modules._projected_grid import ProjectedGrid, zero_padding
+from gridlstm.modules._projected_grid import ProjectedGrid
 
 GridSize = int | Sequence[int] | None
 EdgeStates = tuple[Tensor, Tensor]  # of the rows, and of the columns
@@ -30,14 +31,6 @@ class _ImageLayer(ProjectedGrid):
         if mask is None:
             mask = _padding.mask_for(cells, self.reductions)
         return _checks.as_mask(mask, "B,R,S", cells.shape[:3], "x", cells)
-
-
-def _leaving_states(stacked: Tensor, corners: Sequence[str]) -> EdgeStates:
-    """Picks from (B,R,S,D,4H) each direction's states at the two edges across from its corner."""
-    horizontal, vertical = stacked.chunk(2, 4)
-    rows = [horizontal[:, :, -1 if "l" in corner else 0, d] for d, corner in enumerate(corners)]
-    cols = [vertical[:, -1 if "t" in corner else 0, :, d] for d, corner in enumerate(corners)]
-    return torch.stack(rows, 2), torch.stack(cols, 2)
 
 
 class GridLSTM2d(_ImageLayer):
@@ -121,12 +114,16 @@ class GridLSTM2d(_ImageLayer):
             row_state = self._with_batch("row_state", row_state, "R", x)
             col_state = self._with_batch("col_state", col_state, "S", x)
 
-        swept = self._sweep(cells, mask, row_state, col_state, stack=return_states)
-        out = self._project(*_pooling.pool(self._features(swept), mask, self.stride, self.pool))
+        pools = max(self.stride) > 1
+        out, *states = self._mix(
+            cells, mask, row_state, col_state, project=not pools, return_states=return_states
+        )
+        if pools:
+            out = self._project(*_pooling.pool(out, mask, self.stride, self.pool))
         out = channels_first(out, like=x)
         if not return_states:
             return out
-        rows, cols = _leaving_states(swept, self.corners)
+        rows, cols = states
         return out, (rows, cols) if batched else (not_a_view(rows[0]), not_a_view(cols[0]))
 
     def output_mask(self, x: Tensor, mask: Tensor | None = None) -> Tensor | None:
@@ -275,8 +272,8 @@ class GridLSTMBlock(_ImageLayer):
 
     def _residual(self, cells: Tensor, mask: Tensor | None) -> Tensor:
         mask = self._cell_mask(mask, cells)
-        # `grid_lstm` masks its input too, but after the norm, whose gradients a NaN would reach.
-        return self._mix(self.norm(zero_padding(cells, mask)), mask)
+        # The sweep masks its input too, but after the norm, whose gradients a NaN would reach.
+        return self._mix(self.norm(zero_padding(cells, mask)), mask)[0]
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Sets `recompute`. Some of timm's models call this on each of their stages."""

@@ -38,7 +38,8 @@ class _Planes(ProjectedGrid):
 
     def forward(self, voxels: Tensor, mask: Tensor | None) -> Tensor:
         cells, mask = voxels.flatten(0, 1), None if mask is None else mask.flatten(0, 1)
-        return not_a_view(self._mix(cells, mask).reshape(*voxels.shape[:4], self.out_channels))
+        (out,) = self._mix(cells, mask)
+        return not_a_view(out.reshape(*voxels.shape[:4], self.out_channels))
 
     def extra_repr(self) -> str:
         return self._describe(self.in_channels, self.out_channels, bias=self.bias_out is not None)

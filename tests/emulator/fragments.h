@@ -27,7 +27,10 @@ constexpr Element c_element(int lane, int value) {
   return {lane / 4 + value / 2 * 8, lane % 4 * 2 + value % 2};
 }
 
-// For ldmatrix.x4: `row` is the lane that gave the address, and `col` the word at that address.
-constexpr Element loaded_word(int lane, int word) { return {word * 8 + lane / 4, lane % 4}; }
+// For ldmatrix.x4: `row` is the lane that gave the address, and `col` the 16-bit element there.
+constexpr Element loaded_element(int lane, int value, bool transposed) {
+  const int row = lane / 4, col = lane % 4 * 2 + value % 2;
+  return {value / 2 * 8 + (transposed ? col : row), transposed ? row : col};
+}
 
 }  // namespace emulator

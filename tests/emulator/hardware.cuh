@@ -62,7 +62,8 @@ void load_shared(float (&to)[N], Word from) {
   std::memcpy(to, emulator::shared_memory(from, sizeof to), sizeof to);
 }
 
-inline void store_shared(Word to, const float (&from)[2]) {
+template <int N>
+void store_shared(Word to, const float (&from)[N]) {
   std::memcpy(emulator::shared_memory(to, sizeof from), from, sizeof from);
 }
 
@@ -120,9 +121,10 @@ void unpack_pair(Word bits, float& low, float& high) {
   low = widen<P>(bits & 0xffff), high = widen<P>(bits >> 16);
 }
 
-inline void load_matrices(Word (&to)[4], Word row) {
+template <bool Transposed = false>
+void load_matrices(Word (&to)[4], Word row) {
   struct Lane {
-    Word row[4];
+    std::uint16_t row[8];
     Word* to;
   } mine{{}, to};
   // Read before the lanes meet: unlike __syncwarp, ldmatrix does not order other lanes' writes.
@@ -130,15 +132,18 @@ inline void load_matrices(Word (&to)[4], Word row) {
   emulator::with_warp(
       [](void* const(&lanes)[32]) {
         for (int lane = 0; lane < 32; ++lane) {
-          for (int word = 0; word < 4; ++word) {
-            const emulator::Element from = emulator::loaded_word(lane, word);
-            static_cast<Lane*>(lanes[lane])->to[word] =
-                static_cast<Lane*>(lanes[from.row])->row[from.col];
+          std::uint16_t values[8];
+          for (int value = 0; value < 8; ++value) {
+            const emulator::Element from = emulator::loaded_element(lane, value, Transposed);
+            values[value] = static_cast<Lane*>(lanes[from.row])->row[from.col];
           }
+          std::memcpy(static_cast<Lane*>(lanes[lane])->to, values, sizeof values);
         }
       },
       &mine);
 }
+
+inline void load_transposed_matrices(Word (&to)[4], Word row) { load_matrices<true>(to, row); }
 
 template <Precision P>
 void mma(float& c0, float& c1, float& c2, float& c3, const Word (&a)[4], Word b0, Word b1) {

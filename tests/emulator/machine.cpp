@@ -209,7 +209,9 @@ void check_global(const void* address, int bytes, int alignment) {
   const auto at = reinterpret_cast<std::uintptr_t>(address);
   if (at % alignment) fault("a misaligned access to global memory");
   for (const Region& region : machine->memory) {
-    if (at >= region.begin && at + bytes <= region.end) return;
+    if (at < region.begin || at + bytes > region.end) continue;
+    region.bytes_moved += bytes;
+    return;
   }
   fault("an access outside every buffer");
 }

@@ -19,6 +19,7 @@ using Word = std::uint32_t;
 
 struct Region {
   std::uintptr_t begin, end;
+  mutable std::uint64_t bytes_moved = 0;
 };
 
 struct Grid {

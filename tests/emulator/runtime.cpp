@@ -142,11 +142,15 @@ void set_buffers(const std::uintptr_t* bounds, int count) {
   for (int at = 0; at < count; ++at) memory.push_back({bounds[2 * at], bounds[2 * at + 1]});
 }
 
-// `matrix` is 'A', 'B' or 'C' of mma, or 'L' for ldmatrix.
+// What the kernels have read and written of a buffer since `set_buffers`.
+std::uint64_t bytes_moved(int buffer) { return memory.at(buffer).bytes_moved; }
+
+// `matrix` is 'A', 'B' or 'C' of mma, 'L' for ldmatrix, or 'T' for ldmatrix.trans.
 emulator::Element fragment_element(char matrix, int lane, int value, int per_word) {
   if (matrix == 'A') return emulator::a_element(lane, value, per_word);
   if (matrix == 'B') return emulator::b_element(lane, value, per_word);
-  return matrix == 'C' ? emulator::c_element(lane, value) : emulator::loaded_word(lane, value);
+  if (matrix == 'C') return emulator::c_element(lane, value);
+  return emulator::loaded_element(lane, value, matrix == 'T');
 }
 
 }  // extern "C"

@@ -123,8 +123,8 @@ def vgg():
 def test_a_block_sees_the_cells_that_each_image_has_alone(build, place, monkeypatch):
     model, (batch, mask, alone) = build().eval(), padded_batch((96, 128))
     (block,) = insert_blocks(model, place, batch, hidden_size=4).values()
-    seen, sweep = [], block._sweep
-    monkeypatch.setattr(block, "_sweep", lambda *given: (seen.append(given), sweep(*given))[1])
+    seen, sweep = [], block._mix
+    monkeypatch.setattr(block, "_mix", lambda *given: (seen.append(given), sweep(*given))[1])
     with torch.no_grad():
         with padding_mask(mask):
             model(batch)
@@ -139,8 +139,8 @@ def test_a_block_sees_the_cells_that_each_image_has_alone(build, place, monkeypa
 def test_a_vit_that_pads_its_images_to_whole_patches(monkeypatch):
     model, x = vit(dynamic_img_pad=True).eval(), torch.randn(1, 3, 40, 70)
     (block,) = insert_blocks(model, "blocks.0", torch.randn(1, 3, 64, 64)).values()
-    seen, sweep = [], block._sweep
-    monkeypatch.setattr(block, "_sweep", lambda x, mask: (seen.append(mask), sweep(x, mask))[1])
+    seen, sweep = [], block._mix
+    monkeypatch.setattr(block, "_mix", lambda x, mask: (seen.append(mask), sweep(x, mask))[1])
     with padding_mask((torch.arange(70) < 35).expand(1, 40, 70)):
         model(x)
     assert torch.equal(seen[0], (torch.arange(5) < 3).expand(1, 3, 5))

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from gridlstm import functional
-from support import equations, word_ops
+from support import equations, layer_op, word_ops
 from support.accuracy import assert_close
 from support.backends import tensor_float_32
 from support.problems import gradients, map_tensors, move
@@ -25,7 +25,7 @@ def assert_matches_equations(op, problem, target, mode="float32", layout=None):
         pytest.skip("only GPU kernels have a TensorFloat-32 mode")
     dtype, precision = dtype_of(mode), "tf32" if mode == "tf32" else None
 
-    function = getattr(functional, op, None) or getattr(word_ops, op)
+    function = next(getattr(m, op) for m in (functional, word_ops, layer_op) if hasattr(m, op))
 
     def arranged(tensor):
         return layout(tensor.detach()).requires_grad_(tensor.requires_grad) if layout else tensor

@@ -2,6 +2,8 @@
 
 import torch
 
+_LAYER_OPTIONS = ("channels_first", "return_states")
+
 
 def _visit(R, S, corner):
     rows = range(R) if corner[0] == "t" else range(R - 1, -1, -1)
@@ -51,6 +53,26 @@ def grid_lstm(
         directions.append(torch.stack([cells[at] for at in sorted(cells)], 1).view(B, R, S, 4 * H))
     stacked = torch.stack(directions, 3)
     return stacked if merge == "stack" else stacked.sum(3)
+
+
+def grid_lstm_2d(
+    x, weight_ih, weight_hh, bias, weight_out=None, bias_out=None, *, mask=None, **options
+):
+    """The sweep, and a linear map of every direction's h and h'."""
+    channels_first, return_states = (options.pop(name, False) for name in _LAYER_OPTIONS)
+    x, H = x.permute(0, 2, 3, 1) if channels_first else x, weight_hh.shape[3] // 2
+    swept = grid_lstm(x, weight_ih, weight_hh, bias, mask=mask, merge="stack", **options)
+    out = torch.cat([swept[..., :H], swept[..., 2 * H : 3 * H]], 4).flatten(3)
+    if weight_out is not None:
+        out = out @ weight_out.T + (0 if bias_out is None else bias_out)
+        out = out if mask is None else out * mask[..., None]
+    out = out.permute(0, 3, 1, 2) if channels_first else out
+    if not return_states:
+        return out
+    corners = options.get("corners") or ("tl", "br", "tr", "bl")[: len(weight_hh)]
+    lasts = [(d, *_visit(*x.shape[1:3], corner)[-1]) for d, corner in enumerate(corners)]
+    rows = torch.stack([swept[:, :, s, d, : 2 * H] for d, _, s in lasts], 2)
+    return out, rows, torch.stack([swept[:, r, :, d, 2 * H :] for d, r, _ in lasts], 2)
 
 
 def attention_grid_lstm(

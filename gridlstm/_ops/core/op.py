@@ -67,6 +67,10 @@ class FusedOp(abc.ABC):
         """Lists what backward needs beside the arguments, given the backend's storage dtype."""
         return []
 
+    def saved_specs_for(self, kernels: Kernels, dtype: torch.dtype) -> list[BufferSpec]:
+        """Lists them for a backend. An op overrides this if its backends save different things."""
+        return self.saved_specs(kernels.storage_dtype(dtype))
+
     def matmul_costs(self) -> list[MatmulCost]:
         """Lists the matrix products of forward, for FlopCounterMode."""
         return []
@@ -100,7 +104,7 @@ class FusedOp(abc.ABC):
         return {cls.name: cls.sample}
 
     def allocate_saved(self, kernels: Kernels, lead: Tensor) -> list[Tensor]:
-        specs = self.saved_specs(kernels.storage_dtype(lead.dtype))
+        specs = self.saved_specs_for(kernels, lead.dtype)
         return [kernels.empty(*spec, lead.device) for spec in specs]
 
 

@@ -104,7 +104,7 @@ def run_forward(op: type[FusedOp], *inputs: Any) -> tuple[Tensor, ...]:
 def _fake_forward(op: type[FusedOp], *inputs: Any) -> tuple[Tensor, ...]:
     *arguments, save, backend, _ = inputs
     call, lead = op(*arguments), arguments[0]
-    specs = call.saved_specs(KERNELS[backend].storage_dtype(lead.dtype)) if save else []
+    specs = call.saved_specs_for(KERNELS[backend], lead.dtype) if save else []
     saved = [lead.new_empty(shape, dtype=dtype) for shape, dtype in specs]
     shapes = enumerate(call.result_shapes())
     results = [lead.new_empty(shape, dtype=_result_dtype(op, i, lead)) for i, shape in shapes]

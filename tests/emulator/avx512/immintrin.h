@@ -37,6 +37,8 @@ INTRINSIC void masked_store(void* to, __mmask16 mask, Vector v) {
 #define _mm512_mask_storeu_ps masked_store<__m512>
 #define _mm256_mask_storeu_epi16 masked_store<__m256i>
 #define _mm256_storeu_si256(to, v) masked_store<__m256i>(to, 0xffff, v)
+#define _mm256_stream_si256 _mm256_storeu_si256
+#define _mm512_stream_ps(to, v) masked_store<__m512>(to, 0xffff, v)
 
 // Where either is NaN, both give the second.
 INTRINSIC __m512 _mm512_maskz_min_ps(__mmask16 mask, __m512 a, __m512 b) {

@@ -1,0 +1,5 @@
+"""grid_lstm_2d is the vision layer: the input's projection, the sweeps, and their readout."""
+
+from gridlstm._ops.grid_lstm_2d.op import GridLstm2d, serves
+
+__all__ = ["GridLstm2d", "serves"]
