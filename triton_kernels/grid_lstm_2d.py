@@ -15,11 +15,12 @@ from gridlstm.triton_kernels import support
 from gridlstm.triton_kernels.cells import add_to_sums, cell_backward, cell_forward, store_sums
 from gridlstm.triton_kernels.common import load_float, to_image
 from gridlstm.triton_kernels.launch import Buffers, Sizes, launch
-from gridlstm.triton_kernels.plan import ALL_REGISTERS, product_tiles
+from gridlstm.triton_kernels.plan import ALL_REGISTERS, has_nvidia_cores, product_tiles
 from gridlstm.triton_kernels.products import add_products, dot
 
 _RUNTIME_SIZES = ["N", "R", "S", "flips", "strip_rows", "strips", "period", "abreast", "chunks"]
-_HELD_STEPS = tl.constexpr(8)  # whose gate gradients wait in L2, and then join the weights'
+# Steps whose gate gradients wait in L2, and then join those of the weights.
+_HELD_STEPS = tl.constexpr(8)
 _GATE_BLOCK = tl.constexpr(128)  # divides 8H
 
 
@@ -37,8 +38,10 @@ def grid_lstm_2d_bwd(buffers: Buffers, sizes: Sizes, tf32: bool) -> None:
 
 def _arguments(buffers: Buffers, sizes: Sizes, tf32: bool) -> dict[str, Any]:
     H, x = sizes["hidden"], buffers["x"]
-    tiles = product_tiles(H, x.dtype, tf32, support.architecture(x.device), deeper=1)
-    block_k = 16  # so that a chunk of the depth lies in one of h, h' and x
+    arch = support.architecture(x.device)
+    precision = product_tiles(H, x.dtype, tf32, arch, deeper=1)["PRECISION"]
+    # A chunk of the depth lies in one of h, h' and x.
+    block_k = 32 if H % 32 == 0 and x.element_size() == 2 and has_nvidia_cores(arch) else 16
     return ALL_REGISTERS | {
         "N": sizes["samples"],
         "R": sizes["rows"],
@@ -51,9 +54,9 @@ def _arguments(buffers: Buffers, sizes: Sizes, tf32: bool) -> dict[str, Any]:
         "SLOTS": sizes["slots"],
         "UNITS": triton.next_power_of_2(2 * H),
         "BLOCK_K": block_k,
-        "PRECISION": tiles["PRECISION"],
-        "num_warps": 4 if H <= 16 else 8,
-        "num_stages": 2,
+        "PRECISION": precision,
+        "num_warps": 8,
+        "num_stages": 1,
     }
 
 
@@ -133,7 +136,7 @@ def _operand(
         is_vertical = first >= H
         enters = _on_axis(starts_grid, is_vertical)
         inner = h + _units_of(_on_axis(before, is_vertical), H) + first + within
-        outer = h_states + _on_axis(line, is_vertical) * H + first % H + within
+        outer = h_states + _on_axis((line[0], line[1] - 1), is_vertical) * H + first + within
         values = tl.load(inner, mask=busy & ~enters, other=0.0)
         values = tl.where(enters, tl.load(outer, mask=busy & enters, other=0.0), values)
     return values
@@ -243,26 +246,34 @@ def grid_lstm_2d_fwd_kernel(
 
 
 @triton.jit
+def _held_place(step: tl.tensor) -> tl.tensor:
+    return tl.cast(step, tl.int32) % _HELD_STEPS  # in the interpreter, a step is a plain int
+
+
+@triton.jit
 def _pass_back(
     d_gates: tl.tensor,
     weight_t: tl.tensor,
     columns: tl.tensor,
-    is_column: tl.tensor,
     H: tl.constexpr,
     K: tl.constexpr,
     SLOTS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """Returns some columns of the gradient of h|h'|x, from a step's gate gradients."""
+    """Returns some columns of the gradient of h|h'|x, from a step's gate gradients.
+
+    A column past the last is undefined.
+    """
     rows = d_gates + tl.arange(0, SLOTS)[:, None] * (8 * H)
-    weights = weight_t + (tl.program_id(2) * K + columns) * (8 * H)
+    weights = weight_t + (tl.program_id(2) * K + tl.minimum(columns, K - 1)) * (8 * H)
     total = tl.zeros((SLOTS, columns.shape[1]), tl.float32)
     # A bound that the compiler cannot know, so that it does not unroll the loop.
     for first in tl.range(0, tl.num_programs(1) * 8 * H, BLOCK_K, disable_licm=True):
         gate = first + tl.arange(0, BLOCK_K)
-        block = tl.load(weights + gate[:, None], mask=is_column, other=0.0)
-        total = dot(tl.load(rows + gate[None, :]), block, total, PRECISION)
+        total = dot(
+            tl.load(rows + gate[None, :]), tl.load(weights + gate[:, None]), total, PRECISION
+        )
     return total
 
 
@@ -287,20 +298,25 @@ def _add_weight_gradients(
     for index in tl.range(chunks * (8 * H // _GATE_BLOCK), disable_licm=True):
         chunk, gate = index % chunks, index // chunks * _GATE_BLOCK + tl.arange(0, _GATE_BLOCK)
         total = tl.zeros((BLOCK_K, _GATE_BLOCK), tl.float32)
-        bias_terms = tl.zeros((SLOTS, _GATE_BLOCK), tl.float32)
         for step in tl.range(steps[0], steps[1], disable_licm=True):
-            slots = step % _HELD_STEPS * SLOTS + tl.arange(0, SLOTS)
+            slots = _held_place(step) * SLOTS + tl.arange(0, SLOTS)
             block = tl.load(d_gates + slots[:, None] * (8 * H) + gate[None, :])
             operand = _operand(chunk, _locate(step, plan, SLOTS), sources, H, C, BLOCK_K)
             total = dot(tl.trans(operand), block, total, PRECISION)
-            bias_terms += block.to(tl.float32)
         rows = program * (8 * H) + gate
         sums = d_weight + rows[None, :] * K + (chunk * BLOCK_K + tl.arange(0, BLOCK_K))[:, None]
         total += tl.load(sums)
-        bias_total = tl.sum(bias_terms, 0) + tl.load(d_bias + rows)
         tl.debug_barrier()  # several threads may load the same sum
         tl.store(sums, total)
-        tl.store(d_bias + rows, bias_total, mask=chunk == 0)
+    for first in tl.range(0, 8 * H, _GATE_BLOCK, disable_licm=True):
+        gate = first + tl.arange(0, _GATE_BLOCK)
+        bias_total = tl.load(d_bias + program * (8 * H) + gate)
+        for step in tl.range(steps[0], steps[1], disable_licm=True):
+            slots = _held_place(step) * SLOTS + tl.arange(0, SLOTS)
+            block = tl.load(d_gates + slots[:, None] * (8 * H) + gate[None, :])
+            bias_total += tl.sum(block.to(tl.float32), 0)
+        tl.debug_barrier()
+        tl.store(d_bias + program * (8 * H) + gate, bias_total)
 
 
 @triton.jit(do_not_specialize=_RUNTIME_SIZES)
@@ -366,27 +382,27 @@ def grid_lstm_2d_bwd_kernel(
         live_sums: tl.tuple = ()
         for gate in tl.static_range(4):
             live_sums += (tl.where(live, d_sums[gate], 0.0),)
-        held = d_gates + step % _HELD_STEPS * (SLOTS * 8 * H)
+        held = d_gates + _held_place(step) * (SLOTS * 8 * H)
         rows = held + tl.arange(0, SLOTS)[:, None] * (8 * H)
         store_sums(rows + _gate_index(H, UNITS), live_sums, is_unit, H)
         tl.debug_barrier()  # the products read what other threads wrote
 
-        dc = tl.where(live, dc, 0.0)
-        dh = _pass_back(held, weight_t, unit, is_unit, H, K, SLOTS, BLOCK_K, PRECISION)
-        enters = tile & _on_axis(starts_strip, is_vertical)
-        tl.store(d_states + edge, dh, mask=enters)
+        dc, enters = tl.where(live, dc, 0.0), tile & _on_axis(starts_strip, is_vertical)
         tl.store(d_states + edge + H, dc, mask=enters)
-        carried_h, carried_c = _hand_on(dh, is_vertical, -1), _hand_on(dc, is_vertical, -1)
+        carried_c = _hand_on(dc, is_vertical, -1)
+        dh = _pass_back(held, weight_t, unit, H, K, SLOTS, BLOCK_K, PRECISION)
+        tl.store(d_states + edge, dh, mask=enters)
+        carried_h = _hand_on(dh, is_vertical, -1)
         if d_x is not None:
             term = tl.program_id(2).to(tl.int64) * N * R * S + cell
             for first in tl.range(0, C, UNITS, disable_licm=True):
                 channel = first + unit
                 d_channels = _pass_back(
-                    held, weight_t, 2 * H + channel, channel < C, H, K, SLOTS, BLOCK_K, PRECISION
+                    held, weight_t, 2 * H + channel, H, K, SLOTS, BLOCK_K, PRECISION
                 )
                 tl.store(d_x + term * C + channel, d_channels, mask=busy & (channel < C))
         if d_weight is not None:  # noqa: SIM102  # the first is decided at compile time
-            if step % _HELD_STEPS == 0:
+            if _held_place(step) == 0:
                 waiting = (step, tl.minimum(step + _HELD_STEPS, steps))
                 _add_weight_gradients(
                     waiting,

@@ -18,6 +18,10 @@ ALL_REGISTERS = {"maxnreg": 255}
 ONE_LAUNCH_HIDDEN = 64
 
 
+def has_nvidia_cores(arch: Architecture) -> bool:
+    return isinstance(arch, int) and arch >= _FIRST_WITH_TENSOR_CORES
+
+
 def product_tiles(
     hidden: int, dtype: torch.dtype, tf32: bool, arch: Architecture, deeper: int
 ) -> dict[str, Any]:
@@ -26,7 +30,7 @@ def product_tiles(
     Each step of a product waits for its loads, so NVIDIA's tensor cores take `deeper` ones.
     """
     amd = isinstance(arch, str)
-    nvidia_cores = isinstance(arch, int) and arch >= _FIRST_WITH_TENSOR_CORES
+    nvidia_cores = has_nvidia_cores(arch)
     # On AMD's other GPUs, Triton refuses to compile a product that asks for TF32.
     tf32 = tf32 and dtype == torch.float32 and (nvidia_cores or arch == "gfx942")
     # Without matrix instructions, the multiply-adds of a whole step are unrolled.

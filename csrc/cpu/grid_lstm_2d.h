@@ -40,7 +40,7 @@ class LayerPass {
       : p(layer),
         plan(p),
         units(p.hidden),
-        threads(min(resources.threads, ceil_div(p.samples * plan.area(), kFewestCells))),
+        threads(min(resources.threads, useful_threads(p, backward))),
         shared_stacks(plan.stacks() % threads),
         shared_directions(min(most_directions, threads / max(shared_stacks, 1))),
         slots(min(plan.stacks(), threads)),
@@ -137,7 +137,15 @@ class LayerPass {
   const Images<const Stored> x;
 
  private:
-  static constexpr Index kFewestCells = 32;  // that repay a thread
+  // In backward, each thread also has its own gradient of the weights. Beyond two threads, those
+  // take no more memory than half of what the cells saved.
+  static Index useful_threads(const Layer& p, bool backward) {
+    constexpr Index kFewestCells = 32;  // that repay waking a thread
+    const Index cells = p.samples * p.rows * p.cols, most = ceil_div(cells, kFewestCells);
+    const Index weights = 8 * p.hidden * (p.channels + feature_count(p)) +
+                          p.out_channels * feature_count(p);
+    return backward ? min(most, max(3 * feature_count(p) * cells / weights, 2)) : most;
+  }
 
   // Gives each stack to the thread that has the fewest live cells so far.
   const Index* assign_stacks(Index count) const {

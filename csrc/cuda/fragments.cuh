@@ -18,6 +18,10 @@ struct SharedRows {
   GRIDLSTM_DEVICE SharedRows from(int row, int byte = 0) const { return {at(row, byte), stride}; }
 };
 
+// Which of 8 rows in shared memory is row g of an mma. Four neighbours lie two rows apart, so that
+// 32 bytes of each fall in different banks.
+GRIDLSTM_DEVICE int spread_row(int g) { return g % 4 * 2 + g / 4; }
+
 // A lane's sums: two neighbouring columns, of a row and of the row eight below.
 using TileSums = float[2][2];
 
@@ -55,7 +59,7 @@ struct Fragments {
 template <Precision P, int Tiles>
 GRIDLSTM_DEVICE void multiply_weights(TileSums (&sums)[Tiles], SharedRows a, Fragments b,
                                       int first_tile, int tile_step, int lane) {
-  const Word row = a.at(lane % kMmaRows, lane / kMmaRows * kPieceBytes);
+  const Word row = a.at(spread_row(lane % 8) + (lane & 8), lane / kMmaRows * kPieceBytes);
   GRIDLSTM_UNROLL_BY(2)
   for (int chunk = 0; chunk < b.chunks; ++chunk) {
     Word weights[Tiles][4];
@@ -85,7 +89,8 @@ GRIDLSTM_DEVICE void load_columns(Word (&to)[4], SharedRows from, int lane) {
     GRIDLSTM_UNROLL
     for (int i = 0; i < 4; ++i) {
       float value[1];
-      load_shared(value, from.at(lane % 4 + i / 2 * 4, (lane / 4 + i % 2 * 8) * sizeof(float)));
+      const int row = spread_row(lane % 4 + i / 2 * 4), col = lane / 4 + i % 2 * 8;
+      load_shared(value, from.at(row, col * sizeof(float)));
       to[i] = as_word(value[0]);
     }
   }
@@ -93,12 +98,12 @@ GRIDLSTM_DEVICE void load_columns(Word (&to)[4], SharedRows from, int lane) {
 
 // Stores a lane's two columns of one row, as elements of precision P.
 template <Precision P>
-GRIDLSTM_DEVICE void store_pair(Word to, const float (&pair)[2]) {
+GRIDLSTM_DEVICE void store_pair_if(bool takes_part, Word to, const float (&pair)[2]) {
   if constexpr (element_bytes(P) == 2) {
     const float word[1] = {as_float(pack_pair<P>(pair[0], pair[1]))};
-    store_shared(to, word);
+    store_shared_if(takes_part, to, word);
   } else {
-    store_shared(to, pair);
+    store_shared_if(takes_part, to, pair);
   }
 }
 

@@ -47,7 +47,7 @@ struct DirectionLayout {
       : held(held),
         operand_stride(p.depth * element_bytes + kPieceBytes),
         gates_stride(8 * p.hidden * element_bytes + kPieceBytes),
-        carry_stride(2 * p.hidden * sizeof(float) + 2 * kPieceBytes),
+        carry_stride(2 * p.hidden * sizeof(float) + kPieceBytes),
         operands(kSiteSteps * p.slots * kPieceBytes),
         gates(operands + operand_steps() * p.slots * operand_stride),
         carries(gates + held * p.slots * gates_stride),
@@ -99,14 +99,14 @@ class DirectionBlock {
   // Finds the sites of a step, for use after the next barrier.
   GRIDLSTM_DEVICE void locate(int step) const {
     const int slot = thread_index();
-    if (slot >= p.slots) return;
+    if (slot >= kWarpLanes) return;
     const int lag = slot % p.strip_rows, beside = slot / p.strip_rows, walked = step - lag;
     const int turn = walked / p.period, j = walked % p.period;
     const int image = turn / p.strips * p.abreast + beside, i = turn % p.strips * p.strip_rows + lag;
     const bool is_busy =
         walked >= 0 && beside < p.abreast && image < images_ && i < p.rows && j < p.cols;
     const float words[4] = {as_float(is_busy ? image : -1), as_float(i), as_float(j), as_float(lag)};
-    store_shared(site_address(step, slot), words);
+    store_shared_if(slot < p.slots, site_address(step, slot), words);
   }
 
   GRIDLSTM_DEVICE Site site_of(int step, int slot) const {
@@ -171,20 +171,19 @@ class DirectionBlock {
     const int slot_threads = kThreads / p.slots, slot = thread_index() / slot_threads;
     const Site site = site_of(step, slot);
     GRIDLSTM_ROLLED
-    for (int k = thread_index() % slot_threads * kPieceUnits; k < p.depth;
-         k += slot_threads * kPieceUnits) {
-      const int axis = k >= H;
+    for (int first = 0; first < p.depth; first += slot_threads * kPieceUnits) {
+      const int k = first + thread_index() % slot_threads * kPieceUnits, axis = k >= H;
+      const bool is_handed_on = is_forward && k < 2 * H && site.is_busy() && !site.starts_strip(axis);
       const void* from;
       if (k >= 2 * H) {
         from = Buffer<P>{p.x}.at(cell(site) * p.channels + k - 2 * H);
-      } else if (is_forward && site.is_busy() && !site.starts_strip(axis)) {
-        continue;
       } else if (site.starts_grid(axis)) {
         from = Buffer<P>{p.h_states}.at(line(site, axis) * H + k - axis * H);
       } else {
         from = Buffer<P>{p.h}.at(units_before(site, axis) + k);
       }
-      copy_async(to.at(slot, k * kBytes), from, site.is_busy() && k < 2 * H + p.channels);
+      copy_async_if(k < p.depth && !is_handed_on, to.at(slot, k * kBytes), from,
+                    site.is_busy() && k < 2 * H + p.channels);
     }
     commit_copies();
   }
@@ -194,7 +193,8 @@ class DirectionBlock {
   GRIDLSTM_DEVICE Task task_at(int index) const {
     const int halves = p.slots / kMmaRows, first_slot = index % halves * kMmaRows;
     const int first_unit = index / halves * kMmaCols;
-    return {first_slot, first_unit >= H, first_slot + lane / 4, first_unit + lane % 4 * 2};
+    return {first_slot, first_unit >= H, first_slot + spread_row(lane / 4),
+            first_unit + lane % 4 * 2};
   }
 
   // Of a unit's first gate, among the 8H. The others follow H apart.

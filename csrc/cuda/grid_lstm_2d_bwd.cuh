@@ -74,10 +74,9 @@ class DirectionBackward : DirectionBlock<P> {
     for (int i = 0; i < 2; ++i) {
       const Site& site = sites[i];
       const int slot = task.slot + 8 * i;
-      if (site.is_busy() && !this->ends_strip(site, axis)) {
-        load_shared(d_h[i], this->carry(kCarriedH, step, slot, unit));
-        load_shared(d_c[i], this->carry(kCarriedC, step, slot, unit));
-      }
+      const bool goes_on = site.is_busy() && !this->ends_strip(site, axis);
+      load_shared_if(goes_on, d_h[i], this->carry(kCarriedH, step, slot, unit));
+      load_shared_if(goes_on, d_c[i], this->carry(kCarriedC, step, slot, unit));
       d_out[i].add_to(d_h[i]);
       GRIDLSTM_UNROLL
       for (int u = 0; u < 2; ++u) {
@@ -91,9 +90,10 @@ class DirectionBackward : DirectionBlock<P> {
       }
       GRIDLSTM_UNROLL
       for (int gate = 0; gate < kGates; ++gate) {
-        store_pair<P>(to.at(slot, (this->gate_index(task) + gate * H) * kBytes), sums[gate][i]);
+        const int column = this->gate_index(task) + gate * H;
+        store_pair_if<P>(true, to.at(slot, column * kBytes), sums[gate][i]);
       }
-      if (site.is_busy()) hand_back(kCarriedC, step, slot, site, unit, d_c[i]);
+      hand_back(kCarriedC, step, slot, site, unit, d_c[i]);
     }
   }
 
@@ -101,10 +101,10 @@ class DirectionBackward : DirectionBlock<P> {
   GRIDLSTM_DEVICE void hand_back(int which, int step, int slot, const Site& site, int unit,
                                  const float (&gradient)[2]) const {
     const int axis = unit >= H;
-    if (site.starts_strip(axis)) {
+    const bool enters = site.starts_strip(axis);
+    store_shared_if(site.is_busy() && !enters, this->carry(which, step, slot, unit), gradient);
+    if (site.is_busy() && enters) {
       Floats{p.d_states}.store(this->edge(site, axis, unit) + (which == kCarriedC) * H, gradient);
-    } else {
-      store_shared(this->carry(which, step, slot, unit), gradient);
     }
   }
 
@@ -119,16 +119,15 @@ class DirectionBackward : DirectionBlock<P> {
       multiply_weights<P>(sums, d_gates.from(first_slot), weights, first_tile, 1, lane);
       GRIDLSTM_UNROLL
       for (int i = 0; i < 2; ++i) {
-        const int slot = first_slot + lane / 4 + 8 * i;
+        const int slot = first_slot + spread_row(lane / 4) + 8 * i;
         const Site site = this->site_of(step, slot);
         const Index term = this->direction * p.samples * p.rows * p.cols + this->cell(site);
         GRIDLSTM_UNROLL
         for (int tile = 0; tile < 2; ++tile) {
           const int k = (first_tile + tile) * kMmaCols + lane % 4 * 2;
-          if (!site.is_busy() || k >= width) continue;
           if (k < 2 * H) {
             hand_back(kCarriedH, step, slot, site, k, sums[tile][i]);
-          } else {
+          } else if (site.is_busy() && k < width) {
             Buffer<P>{p.d_x}.store(term * p.channels + k - 2 * H, sums[tile][i]);
           }
         }

@@ -49,10 +49,9 @@ class DirectionForward : DirectionBlock<P> {
     GRIDLSTM_UNROLL
     for (int i = 0; i < 2; ++i) {
       const Site& site = sites[i];
-      if (!site.is_busy()) continue;
       const int slot = task.slot + 8 * i;
       const Word carried = this->carry(0, step, slot, unit);
-      if (!site.starts_strip(axis)) load_shared(c_in[i], carried);
+      load_shared_if(site.is_busy() && !site.starts_strip(axis), c_in[i], carried);
       float h[2], c[2];
       GRIDLSTM_UNROLL
       for (int u = 0; u < 2; ++u) {
@@ -60,16 +59,16 @@ class DirectionForward : DirectionBlock<P> {
         const CellOutputs outputs = LstmCell::forward(gates, c_in[i][u], 0.0f);
         h[u] = live[i] ? outputs.h : 0.0f, c[u] = live[i] ? outputs.c : 0.0f;
       }
+      const bool leaves = this->ends_strip(site, axis), goes_on = site.is_busy() && !leaves;
+      store_pair_if<P>(goes_on, this->operand(step + 1).at(slot + axis, unit * kBytes), h);
+      store_shared_if(goes_on, carried, c);
+      if (!site.is_busy()) continue;
       const Index saved = this->units_of(this->cell(site)) + unit;
       Buffer<P>{p.h}.store(saved, h);
       if (p.c) Floats{p.c}.store(saved, c);
-      if (this->ends_strip(site, axis)) {
-        Floats{p.states}.store(this->edge(site, axis, unit), h);
-        Floats{p.states}.store(this->edge(site, axis, unit) + H, c);
-      } else {
-        store_pair<P>(this->operand(step + 1).at(slot + axis, unit * kBytes), h);
-        store_shared(carried, c);
-      }
+      if (!leaves) continue;
+      Floats{p.states}.store(this->edge(site, axis, unit), h);
+      Floats{p.states}.store(this->edge(site, axis, unit) + H, c);
     }
   }
 };

@@ -184,6 +184,23 @@ GRIDLSTM_DEVICE void store_shared(Word to, const float (&from)[2]) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(from[0]), "f"(from[1]) : "memory");
 }
 
+// The same three, for lanes that may sit an access out. A warp still makes it as one, so its banks
+// can be checked.
+
+template <int N>
+GRIDLSTM_DEVICE void load_shared_if(bool takes_part, float (&to)[N], Word from) {
+  if (takes_part) load_shared(to, from);
+}
+
+template <int N>
+GRIDLSTM_DEVICE void store_shared_if(bool takes_part, Word to, const float (&from)[N]) {
+  if (takes_part) store_shared(to, from);
+}
+
+GRIDLSTM_DEVICE void copy_async_if(bool takes_part, Word to, const void* from, bool wanted) {
+  if (takes_part) copy_async(to, from, wanted);
+}
+
 // Whole warps
 
 // Lanes 8i to 8i+7 name the 16-byte rows of matrix i. Lane l gets word l % 4 of row l / 4 of each.

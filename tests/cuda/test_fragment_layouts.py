@@ -28,8 +28,11 @@ MMA = {
     "SM80_16x8x16_F32BF16BF16F32_TN": (SIXTEEN_BITS, 2),
     "SM80_16x8x8_F32TF32TF32F32_TN": (TF32, 1),
 }
-# SrcLayout and DstLayout of SM75_U32x4_LDSM_N, where a value is one bit.
-LDMATRIX = ("(_32,_128):(_128,_1)", "(_32,(_32,_4)):(_32,(_1,_1024))")
+# SrcLayout and DstLayout of SM75_U32x4_LDSM_N and of SM75_U16x8_LDSM_T, where a value is one bit.
+LDMATRIX = {
+    "L": ("(_32,_128):(_128,_1)", "(_32,(_32,_4)):(_32,(_1,_1024))"),
+    "T": ("(_32,_128):(_128,_1)", "((_4,_8),(_16,_2,_4)):((_256,_16),(_1,_128,_1024))"),
+}
 
 
 def offsets(shape, stride):
@@ -72,9 +75,10 @@ def test_mma(layouts, per_word, matrix):
         assert emulated(matrix, lane, value, per_word) == expected
 
 
-def test_ldmatrix():
-    source, target = map(cute_table, LDMATRIX)
+@pytest.mark.parametrize("form", LDMATRIX)
+def test_ldmatrix(form):
+    source, target = map(cute_table, LDMATRIX[form])
     for lane in range(32):
-        for word in range(4):
-            giver, given_word = emulated("L", lane, word)
-            assert source[giver, 32 * given_word] == target[lane, 32 * word]
+        for value in range(8):
+            giver, given = emulated(form, lane, value)
+            assert source[giver, 16 * given] == target[lane, 16 * value]

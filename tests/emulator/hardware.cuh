@@ -67,6 +67,20 @@ void store_shared(Word to, const float (&from)[N]) {
   std::memcpy(emulator::shared_memory(to, sizeof from), from, sizeof from);
 }
 
+template <int N>
+void load_shared_if(bool takes_part, float (&to)[N], Word from) {
+  takes_part ? load_shared(to, from) : emulator::skip_shared_access(sizeof to);
+}
+
+template <int N>
+void store_shared_if(bool takes_part, Word to, const float (&from)[N]) {
+  takes_part ? store_shared(to, from) : emulator::skip_shared_access(sizeof from);
+}
+
+inline void copy_async_if(bool takes_part, Word to, const void* from, bool wanted) {
+  takes_part ? copy_async(to, from, wanted) : emulator::skip_shared_access(16);
+}
+
 inline float as_float(Word bits) {
   float value;
   std::memcpy(&value, &bits, 4);

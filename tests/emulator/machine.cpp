@@ -43,7 +43,7 @@ struct Thread {
   unsigned seen;
   std::vector<Copy> copies;
   int commits = 0;
-  std::size_t shared_accesses[2] = {};  // of 8 bytes, and of 16
+  std::size_t shared_accesses[3] = {};  // of 4, 8 and 16 bytes
 };
 
 struct Block {
@@ -52,7 +52,7 @@ struct Block {
   std::vector<Thread> threads;
   // For each width, the threads that are served together, and each of their accesses: the address
   // that each set of banks serves.
-  std::vector<std::array<Word, 16>> banks[2][32];
+  std::vector<std::array<Word, 32>> banks[3][32];
 };
 
 struct Machine {
@@ -216,18 +216,25 @@ void check_global(const void* address, int bytes, int alignment) {
   fault("an access outside every buffer");
 }
 
+// The addresses that the lanes have given so far for this thread's next access of that size. The
+// hardware serves 128 bytes at once: 32 lanes of 4 bytes, 16 of 8, or 8 of 16.
+static auto& next_access(int bytes) {
+  Thread& thread = *machine->current;
+  const int size = bytes / 8;
+  auto& accesses = thread.block->banks[size][thread.index / (128 / bytes)];
+  if (accesses.size() == thread.shared_accesses[size]) accesses.emplace_back();
+  return accesses[thread.shared_accesses[size]++];
+}
+
+void skip_shared_access(int bytes) { next_access(bytes); }
+
 void* shared_memory(Word address, int bytes) {
   std::vector<unsigned char>& shared = machine->current->block->shared;
   if (address % bytes) fault("a misaligned access to shared memory");
   if (address < kSharedBase || std::size_t{address} - kSharedBase + bytes > shared.size()) {
     fault("an access outside shared memory");
   }
-  // The hardware serves 128 bytes at once: 16 lanes of 8 bytes, or 8 lanes of 16.
-  Thread& thread = *machine->current;
-  const int wide = bytes == 16, lanes = 128 / bytes;
-  auto& accesses = thread.block->banks[wide][thread.index / lanes];
-  if (accesses.size() == thread.shared_accesses[wide]) accesses.emplace_back();
-  Word& served = accesses[thread.shared_accesses[wide]++][address / bytes % lanes];
+  Word& served = next_access(bytes)[address / bytes % (128 / bytes)];
   if (served && served != address) fault("a bank conflict");
   served = address;
   return shared.data() + (address - kSharedBase);

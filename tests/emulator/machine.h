@@ -40,6 +40,7 @@ int block_index();
 
 void check_global(const void* address, int bytes, int alignment);
 void* shared_memory(Word address, int bytes);  // aligned to its size
+void skip_shared_access(int bytes);            // that other lanes of the warp make
 constexpr Word kSharedBase = 1024;
 
 void sync_block();

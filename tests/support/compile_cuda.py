@@ -40,7 +40,7 @@ def _by_kernel(text):
             parts = re.search(r"\d([A-Za-z]+ward)I.*\d([A-Za-z]+Cell)E.*Li(\d)E", symbol)
             bodies["{}<{}>/{}".format(*parts.groups())] = body  # the pass, its cell and its shape
         else:
-            name = re.search(r"(?<=\d)[a-z_]+_kernel", symbol)
+            name = re.search(r"(?<=\d)[a-z][a-z_]+(2d_[a-z]+)?_kernel", symbol)
             assert name, f"a kernel's name must be in lower case, and end in _kernel: {symbol}"
             bodies[name[0]] = body
     return bodies

@@ -3,7 +3,8 @@
     python -m support.compile_triton                                     a table for the docs
     python -m support.compile_triton ARCH MODE GRID_HIDDEN HIDDEN [RUN]  a JSON report
 
-ARCH is like 90 or gfx942, and RUN is every, bare or products.
+ARCH is like 90 or gfx942, and RUN is every, bare, products or layer. For layer, the two sizes
+are H and C.
 The real ops run on CPU tensors, and each launch is compiled with the specialization that Triton's
 own argument binder gives it. This needs a process of its own, without TRITON_INTERPRET.
 """
@@ -26,8 +27,10 @@ from gridlstm import functional
 from gridlstm._backends import select
 from gridlstm._model_ops import packed_lstm
 from gridlstm._ops.core import dispatch
+from gridlstm._ops.grid_lstm_2d.params import GPU_HIDDEN
 from gridlstm.triton_kernels import support
 from support.compare import dtype_of
+from support.layer_op import EVERYTHING, grid_lstm_2d, layer_problem
 from support.problems import (
     EVERY_EXTRA,
     adaptive_problem,
@@ -77,6 +80,15 @@ def run_every_op(mode, grid_hidden, H):
         # A word's rows are slices of one workspace, so at other sizes their alignment varies.
         sizes = (size + -size % 8 for size in (H, grid_hidden))
         run_word_loop(mode, loop_problem(B, [B + 1, B, B], R, S, *sizes, PAPER | BIGRID))
+    run_layer(mode, min(grid_hidden, GPU_HIDDEN))
+
+
+def run_layer(mode, H, C=None):
+    """Runs the vision layer's op, whose widths are limited, with every argument."""
+    for B, R, S in ((1, 1, 1), (3, 2, 5), (2, 16, 1)):
+        problem = layer_problem(B, R, S, C or 4 * H, H, 4, extras=EVERYTHING)
+        inputs = move(problem, dtype=dtype_of(mode), requires_grad=True)
+        grid_lstm_2d(**inputs, backend="triton").sum().backward()
 
 
 def run_word_loop(mode, problem):
@@ -178,7 +190,8 @@ def print_table():
 
 
 def print_report(arch, mode, grid_hidden, hidden, arguments="every"):
-    run = {"every": run_every_op, "bare": run_bare, "products": run_products}[arguments]
+    runs = {"every": run_every_op, "bare": run_bare, "products": run_products, "layer": run_layer}
+    run = runs[arguments]
     arch = int(arch) if arch.isdigit() else arch
     print(json.dumps(report(arch, mode, int(grid_hidden), int(hidden), run)))
 

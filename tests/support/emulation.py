@@ -3,6 +3,7 @@
 The kernels, the launch plan, the bindings and the Python launcher are the ones that ship.
 """
 
+import collections
 import contextlib
 import ctypes
 import dataclasses
@@ -146,6 +147,7 @@ class EmulatedKernels(CudaKernels):
         ctypes.pointer(self.gpu)[0] = fresh
         self.plans = []  # of each recurrence, with how it was launched
         self.blocks = {}  # of the largest launch of the last problem, by (kind, backward)
+        self.traffic = collections.Counter()  # bytes read and written, by the buffer's name
 
     def extension(self):
         return self.module
@@ -163,6 +165,8 @@ class EmulatedKernels(CudaKernels):
             assert self.gpu.current_device == 0, "the current device was not restored"
         launches = self.gpu.plain_launches + self.gpu.cooperative_launches
         self.blocks[kind, mode[1]] = self.gpu.most_blocks
+        self.library.bytes_moved.restype = ctypes.c_uint64
+        self.traffic.update({name: self.library.bytes_moved(i) for i, name in enumerate(buffers)})
         if kind not in ("grid_lstm", "sentinel_lstm"):
             assert launches == kernel_count(kind, backward=mode[1])
             return single
@@ -186,6 +190,7 @@ class Emulated(Target):
     mutation: Mutation | None = None
     plans: list = dataclasses.field(default_factory=list)
     blocks: dict = dataclasses.field(default_factory=dict)
+    traffic: dict = dataclasses.field(default_factory=collections.Counter)
 
     device = "cpu"
 
@@ -195,7 +200,7 @@ class Emulated(Target):
     @contextlib.contextmanager
     def available(self):
         kernels = EmulatedKernels(self.properties, self.mutation)
-        kernels.plans, kernels.blocks = self.plans, self.blocks
+        kernels.plans, kernels.blocks, kernels.traffic = self.plans, self.blocks, self.traffic
         with (
             mock.patch.dict(select.KERNELS, cuda=kernels),
             mock.patch.object(select, "why_unusable", return_value=None),

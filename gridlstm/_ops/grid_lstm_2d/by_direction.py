@@ -99,7 +99,9 @@ def forward(call: LayerArgs, kernels: Kernels, tf32: bool, saved: Saved) -> list
     return [_as_images(call, out), *call.returned_states(_resized(states, -1, wide, H))]
 
 
-def _undo_readout(call: LayerArgs, kernels: Kernels, d_out: Tensor, h: Tensor, needs: set[str]) -> Gradients:
+def _undo_readout(
+    call: LayerArgs, kernels: Kernels, d_out: Tensor, h: Tensor, needs: set[str]
+) -> Gradients:
     """Returns the gradient of h, and those of the readout's weights."""
     (H, wide), rows = _hidden_sizes(call), _as_cells(call, d_out).flatten(0, 2)
     if call.weight_out is None:

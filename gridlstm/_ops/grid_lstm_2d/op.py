@@ -26,7 +26,9 @@ from gridlstm._ops.grid_lstm_2d.arguments import WEIGHTS, LayerArgs
 from gridlstm._ops.grid_lstm_2d.params import GPU_CHANNELS, GPU_HIDDEN
 from gridlstm._torch_compat import constant_when_traced
 
-_CPU_HIDDEN = 128
+# Wider weights outgrow L2. On two Zen 5 cores the op is then at most 1.1 times as fast as the sweep,
+# and each thread's own gradient of the weights takes more memory than the op saves.
+_CPU_HIDDEN, _CPU_CHANNELS = 64, 512
 
 
 def serves(x: torch.Tensor, channels: int, hidden_size: int, backend: str) -> bool:
@@ -34,7 +36,7 @@ def serves(x: torch.Tensor, channels: int, hidden_size: int, backend: str) -> bo
     name = requested_backend(backend)
     if name in ("triton", "cuda") or (name == "auto" and x.is_cuda):
         return _is_wanted_on_gpus() and hidden_size <= GPU_HIDDEN and channels <= GPU_CHANNELS
-    return hidden_size <= _CPU_HIDDEN
+    return hidden_size <= _CPU_HIDDEN and channels <= _CPU_CHANNELS
 
 
 @constant_when_traced

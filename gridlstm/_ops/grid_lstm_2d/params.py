@@ -11,7 +11,9 @@ from gridlstm._backends.params import KernelParams
 # What a block of a GPU takes: at these widths, it needs 99 KB of shared memory.
 GPU_HIDDEN, GPU_CHANNELS = 64, 256
 HIDDEN_MULTIPLE, CHANNEL_MULTIPLE, DEPTH_MULTIPLE = 16, 8, 32
-_NARROW_BYTES = 1920  # of a slot's gates and two operands, up to which 32 slots fit in those 99 KB
+# Up to these, a block has 32 slots. Triton would spill at a larger hidden size, and CUDA would
+# outgrow those 99 KB with more bytes in a slot's gates and two operands.
+_NARROW_HIDDEN, _NARROW_BYTES = 32, 2048
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -123,8 +125,8 @@ class DirectionParams(KernelParams):
     def sizes(self) -> dict[str, Any]:
         samples, rows, cols, channels = self.x.shape
         directions, gates, depth = self.weight.shape
-        is_narrow = (gates + 2 * depth) * self.x.element_size() <= _NARROW_BYTES
-        slots = 32 if is_narrow else 16
+        slot_bytes = (gates + 2 * depth) * self.x.element_size()
+        slots = 32 if gates <= 8 * _NARROW_HIDDEN and slot_bytes <= _NARROW_BYTES else 16
         strips = ceil(rows / slots)
         strip_rows = ceil(rows / strips)
         return {
