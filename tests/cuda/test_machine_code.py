@@ -19,6 +19,7 @@ TENSOR_CORES = {
     "bfloat16": {"HMMA.16816.F32.BF16"},
 }
 BUILT_BY_DEFAULT = (80, 90)
+LAYER_KERNELS = ("grid_lstm_2d_fwd_kernel", "grid_lstm_2d_bwd_kernel")
 
 
 @functools.cache
@@ -43,6 +44,7 @@ def test_the_machine_code(arch):
     sources = "".join(path.read_text() for path in (build.SOURCES / "cuda").glob("*.cuh"))
     plain = set(re.findall(r"void (\w+_kernel)\(", sources)) - {"recurrence_kernel"}
     expected = {(mode, name) for mode in TENSOR_CORES if mode != "tf32" for name in plain}
+    expected |= {("tf32", name) for name in LAYER_KERNELS}
     assert {key for key in kernels if key[1].endswith("_kernel")} == expected
     # The recurrences are two sweeps and two scans, with two directions, two shapes and TF32 too.
     assert len(kernels) - len(expected) == 4 * 2 * 2 * len(TENSOR_CORES)
@@ -54,11 +56,13 @@ def test_the_machine_code(arch):
 
         assert kernel["STACK"] == 0, key
         assert not (uses("RED") | uses("ATOM")) & uses(".F"), key
-        if key[1].endswith("_kernel"):
+        if key[1].endswith("_kernel") and key[1] not in LAYER_KERNELS:
             continue
-        assert uses("HMMA") == TENSOR_CORES[key[0]], key
+        # The layer's kernels multiply float32 as three products in TF32.
+        products = "tf32" if key[0] == "float32" and key[1] in LAYER_KERNELS else key[0]
+        assert uses("HMMA") == TENSOR_CORES[products], key
         assert uses("LDGSTS"), key  # cp.async
-        assert bool(uses("LDSM")) == (key[0] != "float32"), key
+        assert bool(uses("LDSM")) == (products != "float32"), key
         # The read-only cache could return what another block wrote a diagonal ago.
         assert not uses("LDG.") & uses("CONSTANT"), key
 

@@ -149,6 +149,18 @@ def test_a_static_grid_with_as_many_rows_as_directions(tmp_path):
     assert_static_export_is_right(model, (x,), tmp_path / "model.onnx")
 
 
+def test_nan_stays_in_its_image_and_under_the_mask(tmp_path):
+    model, path = Image().eval(), tmp_path / "model.onnx"
+    x, mask = (tensor.detach() for tensor in model.inputs())
+    torch.onnx.export(model, (x, mask), path, input_names=["x", "mask"], verbose=False)
+    expected = model(x, mask)
+    x[1] = torch.nan
+    x.movedim(1, 3)[~mask] = torch.nan
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    (out,) = session.run(None, {"x": x.numpy(), "mask": mask.numpy()})
+    assert_close(torch.from_numpy(out[::2]), expected[::2])
+
+
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(s, marks=pytest.mark.full) for s in range(1, 16))]
 )

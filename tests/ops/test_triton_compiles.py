@@ -71,6 +71,17 @@ def test_the_kernels_compile_within_every_gpus_limits(arch, mode, grid_hidden, h
     assert_within_limits(report, mode, hidden)
 
 
+@pytest.mark.parametrize(
+    ("arch", "mode", "hidden"), [(90, "bfloat16", 16), (80, "float16", 32), (90, "float32", 32)]
+)
+def test_the_vision_layer_does_not_spill_at_its_usual_sizes(arch, mode, hidden):
+    """The cases above have its widest."""
+    report = compiled(arch, mode, hidden, 4 * hidden, "layer")
+    assert len(report) == 2
+    assert_within_limits(report, mode, hidden)
+    assert not any(kernel["stack_bytes"] or kernel["narrow_loads"] for kernel in report), report
+
+
 def test_they_compile_without_their_optional_buffers():
     report = compiled(90, "bfloat16", 128, 256, "bare")
     assert len(report) == 30
