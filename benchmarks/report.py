@@ -31,10 +31,11 @@ TARGETS = [
     ("`bigrid`, a step on one batch", "cpu", "literal", 12, None),
     ("`adaptive`, 272 captions on 16 images", "uneven", "even", 0.8, None),
     ("`bigrid`, beam search", "cpu", "reference", 2, None),
-    ("`GridLSTM2d` 8, 14×14, 96, 32, with backward", "cpu", "LSTM2d", 1.2, None),
-    ("`GridLSTM2d` 8, 28×28, 192, 48, with backward", "cpu", "LSTM2d", 1.2, None),
     ("`GridLSTM` 1, 128×128, 64, 64, with backward", "two threads", "one thread", 1.6, None),
 ]
+# The vision layer's: its speed over LSTM2d's, or else its share of the ceiling; the time of a batch
+# that is two thirds padding over a full one's; and ONNX Runtime's time over that of `cpu`.
+OVER_LSTM2D, VISION_SHARE, WITH_PADDING, IN_ONNX = 2, 0.7, 0.45, 1.5
 
 
 def condensed(runs):
@@ -51,7 +52,7 @@ def median(contender):
 
 def timed(contender):
     low, middle, high = contender["quartiles_ms"]
-    digits = 0 if middle >= 100 else 1
+    digits = 0 if middle >= 100 else 1 if middle >= 2 else 2
     return f"{middle:.{digits}f} ±{(high - low) / 2:.{digits}f}"
 
 
@@ -154,6 +155,48 @@ def large_grid_lines(row):
     }
 
 
+def verdict(is_met):
+    return "yes" if is_met else "**no**"
+
+
+def vision_lines(row):
+    layer, lstm2d, convolution, sweep = row["contenders"].values()
+    ratio, share = median(lstm2d) / median(layer), share_of_ceiling(row, row["precision"], layer)
+    yield {
+        "batch, grid, channels, hidden": row["row"],
+        "ms": timed(layer),
+        "`LSTM2d`, ms": timed(lstm2d),
+        "ratio": f"{ratio:.2f}",
+        "of the ceiling": f"{share:.0%}",
+        "met": verdict(ratio >= OVER_LSTM2D or share >= VISION_SHARE),
+        "3×3, ms": timed(convolution),
+        "sweep, ms": timed(sweep),
+        "MB": f"{layer['peak_mb']:.1f}",
+        "sweep, MB": f"{sweep['peak_mb']:.1f}",
+    }
+
+
+def limit_lines(row):
+    """Gives the first contender's time as a multiple of the second's."""
+    work, limit = {
+        "padding": ("two thirds padding, against none", WITH_PADDING),
+        "onnx": ("ONNX Runtime, against `cpu`", IN_ONNX),
+    }[row["subject"]]
+    own, baseline = map(median, row["contenders"].values())
+    yield {
+        "time of": work,
+        "batch, grid, channels, hidden": row["row"],
+        "target": f"{limit} at most",
+        "measured": f"{own / baseline:.2f}",
+        "met": verdict(own / baseline <= limit),
+    }
+
+
+def nano_lines(row):
+    layer, sweep = (f"{1e3 * row['images'] / median(c):.0f}" for c in row["contenders"].values())
+    yield {"step": row["row"], "images/s": layer, "with the sweep": sweep}
+
+
 # A table's name, the rows that it is made from, and their lines.
 TABLES = {
     "ops": ("ops", op_lines),
@@ -163,6 +206,9 @@ TABLES = {
     "uneven batches": ("uneven batches", uneven_lines),
     "sizes": ("sizes", size_lines),
     "launches": ("launches", launch_lines),
+    "vision": ("vision", vision_lines),
+    "vision limits": ("vision limits", limit_lines),
+    "nano": ("nano", nano_lines),
     "large grids": ("large grids", large_grid_lines),
 }
 
@@ -182,7 +228,7 @@ def target_lines(rows):
                 "work": ", ".join(notes),
                 "target": f"{ratio}x" + (f", or {share:.0%} of the ceiling" if share else ""),
                 "measured": f"{measured:.1f}x" + (f", {reached:.0%}" if share else ""),
-                "met": "yes" if measured >= ratio or (share and reached >= share) else "**no**",
+                "met": verdict(measured >= ratio or (share and reached >= share)),
             }
             break
 

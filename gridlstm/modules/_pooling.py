@@ -12,15 +12,17 @@ def _first_cells(tensor: Tensor, stride: Sequence[int]) -> Tensor:
     return tensor[(slice(None), *(slice(None, None, step) for step in stride))]
 
 
+def _plane_means(planes: Tensor, window: Sequence[int]) -> Tensor:
+    """Pools (N,rows,columns,C), which `avg_pool2d` takes as channels-last images."""
+    return F.avg_pool2d(planes.movedim(3, 1), tuple(window), ceil_mode=True).movedim(1, 3)
+
+
 def _window_means(cells: Tensor, stride: Sequence[int]) -> Tensor:
-    """Averages one axis at a time, since `avg_pool3d` refuses a window that outgrows the volume."""
-    for axis, step in enumerate(stride, 1):
-        if step > 1:
-            # As (B,before,along,after), which `avg_pool2d` takes for a batch of images.
-            images = cells.unsqueeze(1).flatten(axis + 2).flatten(1, axis)
-            means = F.avg_pool2d(images, (step, 1), ceil_mode=True)
-            cells = means.reshape(*cells.shape[:axis], means.shape[2], *cells.shape[axis + 1 :])
-    return cells
+    """Pools a volume in two steps, since `avg_pool3d` refuses a window that outgrows it."""
+    if len(stride) == 2:
+        return _plane_means(cells, stride)
+    frames = _plane_means(cells.flatten(0, 1), stride[1:]).unflatten(0, cells.shape[:2])
+    return _plane_means(frames.flatten(2, 3), (stride[0], 1)).unflatten(2, frames.shape[2:4])
 
 
 def pool(

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gridlstm import _checks, functional
+from gridlstm import functional
 from gridlstm._corners import as_corners, to_flips
 from gridlstm._linear import linear
 from gridlstm._ops.core.dispatch import dispatch
-from gridlstm._ops.grid_lstm import check_grid_lstm
-from gridlstm._ops.grid_lstm_2d import GridLstm2d, serves
+from gridlstm._ops.grid_lstm_2d import GridLstm2d, check_grid_lstm_2d, serves
 from gridlstm._ops.grid_lstm_2d.reference import hidden_states, leaving_states, zero_padding
 from gridlstm._precision import autocast
 from gridlstm.modules._base import Device, draw_uniform, unsharded
@@ -26,6 +25,9 @@ _OUTPUT_GAIN = 4  # makes a new layer's output about as large as its input
 _LEAST_LENGTH = 1e-12  # so that a row of zeros stays one
 _LATEST_VERSION = 3  # of the weights
 _ALIGNMENT = 16  # the default hidden size fills whole vectors and tensor-core tiles
+
+_Weights = tuple[Tensor, Tensor, Tensor | None]  # weight_ih, weight_hh and bias, as they are used
+_States = tuple[Tensor | None, Tensor | None]  # that enter the rows, and the columns
 
 
 class ProjectedGrid(_GridModule):
@@ -144,39 +146,59 @@ class ProjectedGrid(_GridModule):
         Without `project`, it stops at what `_project` reads. With `return_states`, the states of
         the rows and of the columns follow.
         """
-        version, flips = self._weights_version, to_flips(self.corners)
         weights = (self._input_weight(), self._recurrent_weight(), self.bias)
-        if version == 1 or not serves(cells, self.in_channels, self.hidden_size, self.backend):
-            swept = functional.grid_lstm(
-                cells,
-                *weights,
-                mask=mask,
-                corners=self.corners,
-                merge="stack" if return_states or version > 1 else "sum",
-                recompute=self.recompute,
-                backend=self.backend,
-                row_state=row_state,
-                col_state=col_state,
-            )
-            if version > 1:
-                features = hidden_states(swept, self.hidden_size)
-            else:
-                features = swept.sum(3, dtype=swept.dtype) if return_states else swept
-            out = self._project(features, mask) if project else features
-            return (out, *leaving_states(swept, flips)) if return_states else (out,)
+        states, options = (row_state, col_state), (project, return_states)
+        fits = self._weights_version > 1 and self.bias is not None
+        if fits and serves(cells, self.in_channels, self.hidden_size, self.backend):
+            return self._mix_in_one_op(cells, weights, mask, states, *options)
+        return self._mix_after_a_sweep(cells, weights, mask, states, *options)
 
+    def _mix_in_one_op(
+        self,
+        cells: Tensor,
+        weights: _Weights,
+        mask: Tensor | None,
+        states: _States,
+        project: bool,
+        return_states: bool,
+    ) -> Sequence[Tensor]:
         # The op reads and writes either layout, so a convolution's is not copied.
         planar = project and not cells.is_contiguous() and cells.movedim(3, 1).is_contiguous()
         readout = (self._output_weight(), self.bias_out) if project else (None, None)
-        cells, *tensors = autocast(cells, *weights, *readout, row_state, col_state)
-        check_grid_lstm(cells, None, *tensors[:3], *tensors[5:])
-        for name, weight in zip(("weight_out", "bias_out"), tensors[3:5], strict=True):
-            if weight is not None:
-                _checks.check_like(name, weight, "x", cells)
+        cells, *tensors = autocast(cells, *weights, *readout, *states)
+        check_grid_lstm_2d(len(self.corners), cells, *tensors)
         x = cells.movedim(3, 1) if planar else cells
-        arguments = (x, *tensors, mask, flips, planar, return_states)
-        out, *states = dispatch(GridLstm2d, arguments, self.backend, self.recompute)
-        return out.movedim(1, 3) if planar else out, *(states if return_states else ())
+        arguments = (x, *tensors, mask, to_flips(self.corners), planar, return_states)
+        out, *leaving = dispatch(GridLstm2d, arguments, self.backend, self.recompute)
+        return out.movedim(1, 3) if planar else out, *(leaving if return_states else ())
+
+    def _mix_after_a_sweep(
+        self,
+        cells: Tensor,
+        weights: _Weights,
+        mask: Tensor | None,
+        states: _States,
+        project: bool,
+        return_states: bool,
+    ) -> Sequence[Tensor]:
+        reads_sums = self._weights_version == 1
+        swept = functional.grid_lstm(
+            cells,
+            *weights,
+            mask=mask,
+            corners=self.corners,
+            merge="sum" if reads_sums and not return_states else "stack",
+            recompute=self.recompute,
+            backend=self.backend,
+            row_state=states[0],
+            col_state=states[1],
+        )
+        if reads_sums:
+            features = swept.sum(3, dtype=swept.dtype) if return_states else swept
+        else:
+            features = hidden_states(swept, self.hidden_size)
+        out = self._project(features, mask) if project else features
+        return out, *(leaving_states(swept, to_flips(self.corners)) if return_states else ())
 
     def _output_weight(self) -> Tensor:
         """Returns `weight_out` for the features of `_mix`. In version 2, the directions share it."""

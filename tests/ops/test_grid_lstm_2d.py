@@ -212,3 +212,28 @@ def test_a_gpu_keeps_to_the_sweep_unless_it_is_told(target):
     with mock.patch.dict("os.environ", GRIDLSTM_GPU_FUSED_LAYER="1"):
         assert kinds_launched(narrow.cpu(), target) == {"grid_lstm_2d"}
         assert kinds_launched(wide, target) == {"grid_lstm"}
+
+
+@on(FUSED)
+def test_saved_tensors_may_come_back_at_any_address(target):
+    def shifted(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), shifted):
+        check(layer_problem(1, 2, 2, 8, 16, 1), target, "float16")
+
+
+def test_a_layer_whose_gates_have_lost_their_bias():
+    layer, x = gridlstm.GridLSTM2d(3, 5, 4), torch.randn(1, 3, 2, 2)
+    with torch.no_grad(), CPU.active():
+        layer.bias.zero_()
+        expected, layer.bias = layer(x), None
+        assert_close(layer(x), expected)
+
+
+@pytest.mark.parametrize("name", ["weight_out", "bias_out", "weight_hh", "bias"])
+def test_a_weight_of_the_wrong_shape_is_refused(name):
+    layer = gridlstm.GridLSTM2d(3, 5, 4)
+    cut = {name: getattr(layer, name)[..., :-1]}
+    with pytest.raises(ValueError, match=f"{name} must have shape"):
+        torch.func.functional_call(layer, cut, torch.randn(1, 3, 2, 2))

@@ -36,7 +36,7 @@ def _hidden_sizes(call: LayerArgs) -> tuple[int, int]:
 def _resized(tensor: Tensor, dim: int, old: int, new: int) -> Tensor:
     """Pads or cuts each run of `old` values on an axis, which is counted from the last, to `new`.
 
-    Added units have weights of zero, so they change no others.
+    Added units have weights of zero, so they change no others while x is finite.
     """
     if old == new:
         return tensor

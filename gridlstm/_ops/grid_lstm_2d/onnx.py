@@ -28,7 +28,13 @@ def _by_gate(weight: Tensor, dim: int) -> Tensor:
 
 
 def _step(
-    h: Tensor, c: Tensor, cells: Tensor, projected: Tensor, weight: Tensor, bias: Tensor, before: Tensor
+    h: Tensor,
+    c: Tensor,
+    cells: Tensor,
+    projected: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    before: Tensor,
 ) -> Sequence[Tensor]:
     """Runs one diagonal. h and c are (D,slots,2H). `before` names what each slot's axes read."""
 

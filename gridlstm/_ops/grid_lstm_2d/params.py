@@ -44,7 +44,8 @@ class LayerParams(KernelParams):
     out: Tensor | None = None  # (N,R,S,O); forward only
 
     # Forward writes these if they are given, in an order of its own. Backward computes them again
-    # if they are not. Their 2H units are padded to whole vectors.
+    # if they are not. Their 2H units are padded to whole vectors, and masked cells leave parts
+    # of them undefined.
     gates: Tensor | None = None
     h_in: Tensor | None = None
     c_in: Tensor | None = None
@@ -120,7 +121,7 @@ class DirectionParams(KernelParams):
 
     def unit_counts(self) -> dict[str, int]:
         """Names the buffers that may start inside a caller's tensor. None needs padding."""
-        return dict.fromkeys(("x", "bias", "d_h"), CHANNEL_MULTIPLE)
+        return dict.fromkeys(("x", "bias", "h", "c", "d_h"), CHANNEL_MULTIPLE)
 
     def sizes(self) -> dict[str, Any]:
         samples, rows, cols, channels = self.x.shape

@@ -15,6 +15,7 @@ from gridlstm._diagnostics import (
 from gridlstm._ops.core import first_use
 from support.backends import Target
 from support.compare import MODES, assert_matches_equations
+from support.layer_op import EVERYTHING, layer_problem
 from support.problems import (
     EVERY_EXTRA,
     adaptive_problem,
@@ -33,6 +34,7 @@ _ADAPTIVE = ("sentinel_lstm", "lstm", "adaptive_attention")
 PAPERS_SIZES = [
     (_GRIDS, Workload(50, 50, 7, 7, 256, 128)),
     (_GRIDS, Workload(50, 50, 14, 14, 512, 256)),
+    (("grid_lstm_2d",), Workload(64, 64, 14, 14, 96, 32)),
     (_DECODER, Workload(10, 50, 14, 14, 512, 256, attention_size=512)),
     (_ADAPTIVE, Workload(80, 80, 7, 7, 1024, 512, words=18, attention_size=512)),
 ]
@@ -104,6 +106,7 @@ def _small_problems(H, precision):
     images = torch.tensor([1, 1]) if H == 20 else None
     return {
         "grid_lstm": grid_problem(3, 2, 3, 8, H, 2, extras=EVERY_EXTRA),
+        "grid_lstm_2d": layer_problem(3, 35, 2, 8, min(H, 64), 2, extras=EVERYTHING),
         "attention_grid_lstm": attention_problem(2, 3, 3, 2, H, images=images, readout="edges"),
         "sentinel_lstm": lstm_problem(35, 3, 8, H),
         "lstm": lstm_problem(3, 2, 8, H, gates=4),

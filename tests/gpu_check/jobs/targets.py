@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 from torch import nn
@@ -189,7 +191,11 @@ def _vision_race(job, B, side, C, H):
     layer = gridlstm.GridLSTM2d(C, C, H).to(job.device, job.dtype)
     ours = functools.partial(with_backward, layer, image, d_image, job.backend)
 
-    def check():
+    def in_one_op():
+        with mock.patch.dict(os.environ, GRIDLSTM_GPU_FUSED_LAYER="1"):
+            return ours()
+
+    def check(ours=ours):
         exact = (
             copy.deepcopy(layer).float(),
             image.detach().float().requires_grad_(),
@@ -201,6 +207,10 @@ def _vision_race(job, B, side, C, H):
 
     title = f"GridLSTM2d {B}, {side}×{side}, {C}, {H}, with backward, {job.precision}"
     works = {job.backend: ours}
+    if job.backend != "cpu":  # where the layer is one op anyway
+        with job.attempt(f"{title}, in one op"):
+            check(in_one_op)
+            works[f"{job.backend} in one op"] = in_one_op
     with job.attempt("timm's LSTM2d"):
         from timm.models.sequencer import LSTM2d
 
