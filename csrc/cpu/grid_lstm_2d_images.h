@@ -15,7 +15,7 @@ struct Block {
 };
 
 // Numbers the live cells of a stack, in the order of the images' rows.
-struct LiveCells {
+struct alignas(64) LiveCells {
   Range images, cells;  // of the batch
   Index count;
   Index* row_of;   // for each of `cells`; or kMasked
@@ -67,7 +67,8 @@ class Images {
   Upcoming lines_of(const Index* cells, Index count) const {
     if (count <= 0) return {};
     const Rows<T> run = starting_at(cells[0]);
-    if (planar_) return {{run.data, run.stride, 1}, channels_, min(count, area_ - cells[0] % area_)};
+    if (planar_)
+      return {{run.data, run.stride, 1}, channels_, min(count, area_ - cells[0] % area_)};
     return {{run.data, 0, 1}, 1, count * channels_};
   }
 

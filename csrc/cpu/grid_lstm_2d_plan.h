@@ -7,6 +7,7 @@
 #pragma once
 
 #include "../common/grid_lstm_2d.h"
+#include "arena.h"
 #include "cells.h"
 #include "matmul.h"
 
@@ -20,11 +21,15 @@ static_assert(kGates == kPanelVectors, "a panel must hold the gates of one vecto
 // Cells that share one pass over some weights.
 constexpr Index kBlockCells = 16 * kTileRows;
 
-// The length of a row in a buffer of ours. The extra line keeps rows in different cache sets.
-template <typename T>
-constexpr Index row_stride(Index count) {
-  constexpr Index kLine = kLineFloats * sizeof(float) / sizeof(T);
-  return round_up(count, kLine) + kLine;
+// Calls visit(first, height) for tiles that cover `count` rows. None is left with only one or two,
+// whose sums would wait for each other.
+template <typename Visit>
+GRIDLSTM_INLINE void for_tiles(Index count, const Visit& visit) {
+  for (Index first = 0, height; first < count; first += height) {
+    const Index left = count - first;
+    height = left > kTileRows && left <= kTileRows + 2 ? kTileRows - 2 : min(left, kTileRows);
+    visit(first, height);
+  }
 }
 
 // A direction's 2H hidden units, h and then h', as one run of vectors. Both LSTMs read the same
@@ -113,46 +118,6 @@ struct Crew {
       for (Index item = mine.begin; item < mine.end; ++item) work(first_thread + member, item);
     });
   }
-};
-
-// Hands out the parts of the workspace, each aligned to a cache line. Without memory, it measures.
-class Arena {
- public:
-  explicit Arena(float* memory) : start_(reinterpret_cast<std::uintptr_t>(memory)) {}
-
-  // Equally large arrays, one after another.
-  template <typename T>
-  Rows<T> take(Index arrays, Index length) {
-    const Rows<T> taken{reinterpret_cast<T*>(start_ + bytes_), row_stride<T>(length)};
-    bytes_ += arrays * taken.stride * sizeof(T);
-    return taken;
-  }
-
-  template <typename T>
-  T* take(Index length) {
-    return take<T>(1, length).data;
-  }
-
-  Index floats() const { return bytes_ / sizeof(float); }
-
- private:
-  std::uintptr_t start_;
-  Index bytes_ = 0;
-};
-
-// Equally large matrices in the workspace: one for each thread, say.
-template <typename T>
-class Matrices {
- public:
-  Matrices() = default;
-  Matrices(Arena& arena, Index count, Index rows, Index cols)
-      : rows_(rows), all_(arena.take<T>(count * rows, cols)) {}
-
-  Rows<T> operator[](Index index) const { return all_.from(index * rows_, 0); }
-
- private:
-  Index rows_ = 0;
-  Rows<T> all_;
 };
 
 }  // namespace gridlstm::GRIDLSTM_ISA::layer

@@ -18,8 +18,8 @@ bool launch_directions(const DirectionParams& p, const Request& request) {
   int held = request.backward ? kMostHeldSteps : 0;
   while (held > 1 && DirectionLayout(p, element_bytes(P), held).bytes > device.shared_bytes) --held;
   const DirectionLaunch launch{p, {p, element_bytes(P), held}};
-  const void* kernel = reinterpret_cast<const void*>(
-      request.backward ? grid_lstm_2d_bwd_kernel<P> : grid_lstm_2d_fwd_kernel<P>);
+  const void* kernel = reinterpret_cast<const void*>(request.backward ? grid_lstm_2d_bwd_kernel<P>
+                                                                      : grid_lstm_2d_fwd_kernel<P>);
   prepare(kernel, device);
   launch_plainly(kernel, launch, p.parts * p.directions, kMaxWarps, launch.layout.bytes,
                  request.stream);

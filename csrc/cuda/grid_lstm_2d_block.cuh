@@ -102,10 +102,12 @@ class DirectionBlock {
     if (slot >= kWarpLanes) return;
     const int lag = slot % p.strip_rows, beside = slot / p.strip_rows, walked = step - lag;
     const int turn = walked / p.period, j = walked % p.period;
-    const int image = turn / p.strips * p.abreast + beside, i = turn % p.strips * p.strip_rows + lag;
+    const int image = turn / p.strips * p.abreast + beside,
+              i = turn % p.strips * p.strip_rows + lag;
     const bool is_busy =
         walked >= 0 && beside < p.abreast && image < images_ && i < p.rows && j < p.cols;
-    const float words[4] = {as_float(is_busy ? image : -1), as_float(i), as_float(j), as_float(lag)};
+    const float words[4] = {as_float(is_busy ? image : -1), as_float(i), as_float(j),
+                            as_float(lag)};
     store_shared_if(slot < p.slots, site_address(step, slot), words);
   }
 
@@ -173,7 +175,8 @@ class DirectionBlock {
     GRIDLSTM_ROLLED
     for (int first = 0; first < p.depth; first += slot_threads * kPieceUnits) {
       const int k = first + thread_index() % slot_threads * kPieceUnits, axis = k >= H;
-      const bool is_handed_on = is_forward && k < 2 * H && site.is_busy() && !site.starts_strip(axis);
+      const bool is_handed_on =
+          is_forward && k < 2 * H && site.is_busy() && !site.starts_strip(axis);
       const void* from;
       if (k >= 2 * H) {
         from = Buffer<P>{p.x}.at(cell(site) * p.channels + k - 2 * H);
