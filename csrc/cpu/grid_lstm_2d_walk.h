@@ -110,8 +110,10 @@ class PatchWalk {
         const Index* row = &live_.row_of[cell_at(image, i, j)];
         float *row_line = line(image, i), *col_line = line(image, p.rows + j);
         for (Index n = 0; n < length; ++n) {
-          const Site site{row[n * cell_step], {row_line + n * line_step, col_line - n * line_step}};
-          site.row == kMasked ? clear_lines(site) : void(sites[count++] = site);
+          Site& site = sites[count];  // in place, since a copy would wait for all earlier stores
+          site.row = row[n * cell_step];
+          site.lines[0] = row_line + n * line_step, site.lines[1] = col_line - n * line_step;
+          site.row == kMasked ? clear_lines(site) : void(++count);
           if (count == kMostSites) visit(sites, count), count = 0;
         }
       });
