@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it decorates the kernels, which happens on their first use.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-for variable in ("GRIDLSTM_BACKEND", "GRIDLSTM_CPU_ISA"):
+for variable in ("GRIDLSTM_BACKEND", "GRIDLSTM_CPU_ISA", "GRIDLSTM_GPU_FUSED_LAYER"):
     os.environ.pop(variable, None)
 # TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1 starts a process in TF32. This sets both of torch's switches.
 torch.backends.cuda.matmul.allow_tf32 = False

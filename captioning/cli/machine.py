@@ -50,7 +50,7 @@ def bench(
     cols: Annotated[int | None, _size("As many as rows by default.")] = None,
     input_size: Annotated[int, _size("Also the width of the attention scores.")] = 256,
     hidden_size: Annotated[int, _size("Also the width of attention's values.")] = 128,
-    directions: Annotated[int, _size("Of grid_lstm.", 4)] = 4,
+    directions: Annotated[int, _size("Of grid_lstm and grid_lstm_2d.", 4)] = 4,
     words: Annotated[int, _size("The LSTM's steps, and attention's queries an image.")] = 12,
     precision: Annotated[str, Option(help="float32, tf32, float16 or bfloat16.")] = "float32",
     as_json: AsJson = False,

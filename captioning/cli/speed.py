@@ -44,6 +44,12 @@ def time_op(
             raise UserError(f"--{flag} must be one of {', '.join(choices)}; got {value!r}")
     try:
         sample = sample_call(op, sizes, device, dtype_of(precision))
+        widest = sample.call.widest_sample
+        if widest and (sizes.input_size > widest[0] or sizes.hidden_size > widest[1]):
+            raise UserError(
+                f"--op {op} takes an --input-size up to {widest[0]}, and a --hidden-size up to "
+                f"{widest[1]}; got {sizes.input_size} and {sizes.hidden_size}"
+            )
         with matmul_precision(precision):
             for backend in backends:
                 if failure := compare_with_reference(backend, [sample]):

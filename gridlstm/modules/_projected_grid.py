@@ -201,7 +201,7 @@ class ProjectedGrid(_GridModule):
         return out, *(leaving_states(swept, to_flips(self.corners)) if return_states else ())
 
     def _output_weight(self) -> Tensor:
-        """Returns `weight_out` for the features of `_mix`. In version 2, the directions share it."""
+        """Returns `weight_out` for every direction. In version 2, they all share it."""
         if self._weights_version == 2:
             return self.weight_out.repeat(1, len(self.corners))
         return self.weight_out

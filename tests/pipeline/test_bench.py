@@ -44,6 +44,7 @@ def test_a_wrong_backend_is_not_timed(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
+        ("--op=grid_lstm_2d --hidden-size=65", "and a --hidden-size up to 64; got"),
         ("--op=conv", f"--op must be one of {', '.join(sample_names())}; got 'conv'"),
         ("--precision=int8", "--precision must be one of float32"),
         ("--directions=5", "--directions"),
@@ -51,4 +52,4 @@ def test_a_wrong_backend_is_not_timed(cli, monkeypatch):
     ],
 )
 def test_a_bad_option(cli, option, message):
-    cli("bench", *SMALL, option).assert_refused(message)
+    cli("bench", *SMALL, *option.split()).assert_refused(message)

@@ -53,6 +53,8 @@ class FusedOp(abc.ABC):
     batch_indices: ClassVar[tuple[str, ...]] = ()  # the tensors whose values are rows of the batch
 
     unchecked_gradients: ClassVar[tuple[str, ...]] = ()  # the arguments that its samples freeze
+    # The input size and the hidden size that its samples are cut down to, if any.
+    widest_sample: ClassVar[tuple[int, int] | None] = None
 
     # `register` sets these.
     argument_names: ClassVar[tuple[str, ...]]

@@ -26,8 +26,8 @@ from gridlstm._ops.grid_lstm_2d.arguments import WEIGHTS, LayerArgs
 from gridlstm._ops.grid_lstm_2d.params import GPU_CHANNELS, GPU_HIDDEN
 from gridlstm._torch_compat import constant_when_traced
 
-# Wider weights outgrow L2. On two Zen 5 cores the op is then at most 1.1 times as fast as the sweep,
-# and each thread's own gradient of the weights takes more memory than the op saves.
+# With wider weights, the op was at most 1.1 times as fast as the sweep on two Zen 5 cores, and each
+# thread's own gradient of them took more memory than the op saves.
 _CPU_HIDDEN, _CPU_CHANNELS = 64, 512
 
 
@@ -58,6 +58,7 @@ class GridLstm2d(LayerArgs, FusedOp):
     reference = staticmethod(reference.grid_lstm_2d)
     onnx = staticmethod(onnx.grid_lstm_2d)
     unbatched = WEIGHTS
+    widest_sample = (GPU_CHANNELS, GPU_HIDDEN)  # which every backend takes
 
     def saved_specs_for(self, kernels: Kernels, dtype: torch.dtype) -> list[BufferSpec]:
         return _passes(kernels).saved_specs(self, kernels.storage_dtype(dtype))
@@ -94,7 +95,6 @@ class GridLstm2d(LayerArgs, FusedOp):
 
     @classmethod
     def sample(cls, sizes: Workload, random: RandomTensors) -> FusedOp:
-        """Keeps to the widths that every backend takes."""
         C, H = min(sizes.input_size, GPU_CHANNELS), min(sizes.hidden_size, GPU_HIDDEN)
         D = sizes.directions
         return cls(

@@ -42,6 +42,7 @@ def grid_lstm_2d(
     flips: int,
     channels_first: bool,
     return_states: bool,
+    *,
     sweep: Callable[..., tuple[Tensor]] = grid_lstm,
 ) -> Results:
     cells = zero_padding(x.movedim(1, 3) if channels_first else x, mask)
