@@ -74,7 +74,7 @@ class DirectionForward : DirectionBlock<P> {
 };
 
 template <Precision P>
-GRIDLSTM_KERNEL(kMaxWarps, 2)
+GRIDLSTM_KERNEL(kMaxWarps, element_bytes(P) == 2 ? 2 : 1)  // two blocks would spill in 32 bits
 void grid_lstm_2d_fwd_kernel(GRIDLSTM_ARGUMENT(DirectionLaunch) launch) {
   DirectionForward<P>(launch).run();
 }

@@ -31,7 +31,7 @@ def after_each_sweep(monkeypatch, spoil):
 
     def run(params, backward=False, intact=kernels.run):
         intact(params, backward)
-        if params.kind == "grid_lstm" and not backward:
+        if params.kind in ("grid_lstm", "grid_lstm_2d") and not backward:
             spoil(params)
 
     monkeypatch.setattr(kernels, "run", run)
