@@ -43,7 +43,7 @@ class PatchBackward : public PatchWalk {
            const WeightGradients& sums, Index thread) const {
     const Panels recurrent = weights.recurrent[direction].backward.panels;
     features = features.from(0, direction * units.count);
-    if (const Index count = live_count()) saved = saved.from(count - 1).reversed();
+    if (live_count > 0) saved = saved.from(live_count - 1).reversed();
     Index waiting = 0;
     const auto add_to_sums = [&] {
       if (waiting == 0) return;

@@ -53,7 +53,7 @@ class LayerPass {
         x(p, p.x, p.channels),
         live_(arena.take<LiveCells>(slots)),
         numbers_(arena, slots, 2, stack_cells),
-        loads_(arena.take<Index>(threads + plan.stacks())),
+        assignment_(arena.take<Index>(3, max(threads, plan.stacks()))),
         lines_(arena, planes, plan.most_images() * (p.rows + p.cols), 2 * units.padded),
         block_(arena, threads, kBlockCells, max(max(p.channels, p.out_channels), units.padded)),
         projected(arena, projects ? slots : 0, stack_cells, units.gates),
@@ -149,19 +149,26 @@ class LayerPass {
     return backward ? min(most, max(3 * feature_count(p) * cells / weights, 2)) : most;
   }
 
-  // Gives each stack to the thread that has the fewest live cells so far.
+  // Gives each stack to the thread that has the fewest live cells so far, the fullest stacks first.
   const Index* assign_stacks(Index count) const {
-    Index* owners = loads_ + threads;
-    fill_zeros(loads_, threads);
+    constexpr Index kGrades = 16;  // of fullness, which spare a sort
+    Index *loads = assignment_[0], *sizes = assignment_[1], *owners = assignment_[2];
+    fill_zeros(loads, threads);
     for (Index stack = 0; stack < count; ++stack) {
-      Index idlest = 0;
-      for (Index thread = 1; thread < threads; ++thread) {
-        if (loads_[thread] < loads_[idlest]) idlest = thread;
-      }
       const Range cells = cells_of(stack);
-      Index load = p.mask ? 1 : cells.size();
-      for (Index cell = cells.begin; p.mask && cell < cells.end; ++cell) load += p.mask[cell] != 0;
-      owners[stack] = idlest, loads_[idlest] += load;
+      Index size = p.mask ? 0 : cells.size();
+      for (Index cell = cells.begin; p.mask && cell < cells.end; ++cell) size += p.mask[cell] != 0;
+      sizes[stack] = size;
+    }
+    for (Index grade = kGrades; grade >= 0; --grade) {
+      for (Index stack = 0; stack < count; ++stack) {
+        if (sizes[stack] * kGrades / stack_cells != grade) continue;
+        Index idlest = 0;
+        for (Index thread = 1; thread < threads; ++thread) {
+          if (loads[thread] < loads[idlest]) idlest = thread;
+        }
+        owners[stack] = idlest, loads[idlest] += sizes[stack] + 1;
+      }
     }
     return owners;
   }
@@ -181,7 +188,7 @@ class LayerPass {
 
   LiveCells* const live_;
   const Matrices<Index> numbers_;
-  Index* const loads_;
+  const Rows<Index> assignment_;
   const Matrices<float> lines_;
   const Matrices<Stored> block_;
 

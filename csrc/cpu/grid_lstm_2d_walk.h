@@ -81,13 +81,15 @@ class PatchWalk {
         patch_(patch),
         lines_(lines),
         upwards_(p.flips >> 2 * direction & 1),
-        leftwards_(p.flips >> 2 * direction & 2) {}
+        leftwards_(p.flips >> 2 * direction & 2),
+        live_count(count_live_cells()) {}
 
  protected:
   static constexpr Index kMostSites = kBlockCells / 2;
 
-  // Calls visit(sites, count) for the live cells, a part of a diagonal at a time. The lines that start
-  // in this patch come from `entering`, and those that end go to `leaving`. Either may be null.
+  // Calls visit(sites, count) for the live cells, a part of a diagonal at a time. The lines that
+  // start in this patch come from `entering`, and those that end go to `leaving`. Either may be
+  // null.
   template <int Step, typename Visit>
   GRIDLSTM_INLINE void walk(float* entering, float* leaving, const Visit& visit) const {
     for_edge_lines(Step > 0, entering, [&](float* line, Index offset, const float* state) {
@@ -96,6 +98,24 @@ class PatchWalk {
       copy(line + offset, state, p.hidden);
       copy(line + units.padded + offset, state + p.hidden, p.hidden);
     });
+    live_count > 0 ? walk_diagonals<Step>(visit) : clear_all_lines();
+    if (!leaving) return;
+    for_edge_lines(Step < 0, leaving, [&](const float* line, Index offset, float* state) {
+      copy(state, line + offset, p.hidden);
+      copy(state + p.hidden, line + units.padded + offset, p.hidden);
+    });
+  }
+
+  // From a cell's row to that of the next cell to its side, which the next diagonal visits.
+  Index sideways() const { return leftwards_ ? -1 : 1; }
+
+  const Layer p;
+  const Units units;
+  const Index direction;
+
+ private:
+  template <int Step, typename Visit>
+  GRIDLSTM_INLINE void walk_diagonals(const Visit& visit) const {
     const Index height = patch_.rows.size(), width = patch_.cols.size();
     // From a cell to the next one on its diagonal.
     const Index cell_step = Step * (cell_at(0, 1, 0) - cell_at(0, 0, 1));
@@ -119,14 +139,9 @@ class PatchWalk {
       });
       if (count > 0) visit(sites, count);
     });
-    if (!leaving) return;
-    for_edge_lines(Step < 0, leaving, [&](const float* line, Index offset, float* state) {
-      copy(state, line + offset, p.hidden);
-      copy(state + p.hidden, line + units.padded + offset, p.hidden);
-    });
   }
 
-  Index live_count() const {
+  Index count_live_cells() const {
     if (!p.mask) return live_.images.size() * patch_.rows.size() * patch_.cols.size();
     Index count = 0;
     for (Index image = 0; image < live_.images.size(); ++image) {
@@ -139,14 +154,14 @@ class PatchWalk {
     return count;
   }
 
-  // From a cell's row to that of the next cell to its side, which the next diagonal visits.
-  Index sideways() const { return leftwards_ ? -1 : 1; }
+  // As a walk over a patch of padding would leave them.
+  void clear_all_lines() const {
+    for (Index image = 0; image < live_.images.size(); ++image) {
+      fill_zeros(line(image, patch_.rows.begin), patch_.rows.size() * lines_.stride);
+      fill_zeros(line(image, p.rows + patch_.cols.begin), patch_.cols.size() * lines_.stride);
+    }
+  }
 
-  const Layer p;
-  const Units units;
-  const Index direction;
-
- private:
   template <int Step, typename Visit>
   static GRIDLSTM_INLINE void for_range(Range range, const Visit& visit) {
     for (Index n = 0; n < range.size(); ++n) visit(Step > 0 ? range.begin + n : range.end - 1 - n);
@@ -191,6 +206,9 @@ class PatchWalk {
   const Patch patch_;
   const Rows<float> lines_;
   const bool upwards_, leftwards_;
+
+ protected:
+  const Index live_count;
 };
 
 }  // namespace gridlstm::GRIDLSTM_ISA::layer

@@ -17,6 +17,7 @@ from support.targets import CPU_BUILDS, CUDA_PATHS, FUSED, TRITON, on
 
 GPUS = [TRITON, CUDA_PATHS[0]]
 BUILDS = [REFERENCE, *CPU_BUILDS, *GPUS]
+A_GAP = ((torch.arange(100) < 25) | (torch.arange(100) >= 75)).expand(1, 33, 100)
 
 
 def check(problem, target, mode="float32", **options):
@@ -95,6 +96,10 @@ def test_hidden_sizes_whose_axes_share_a_vector_or_fill_several_panels(target, m
     [
         pytest.param(layer_problem(1, 34, 35, 3, 2, 4), id="patches of one image"),
         pytest.param(layer_problem(2, 2, 530, 2, 2, 2, channels_first=True), id="long lines"),
+        pytest.param(
+            layer_problem(1, 33, 100, 2, 2, 4, extras=EVERYTHING) | {"mask": A_GAP},
+            id="patches that are all padding",
+        ),
         pytest.param(layer_problem(75, 5, 4, 3, 2, 4), id="stacks of images"),
         pytest.param(
             layer_problem(3, 33, 34, 2, 2, 3, extras=EVERYTHING, recompute=True),
