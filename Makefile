@@ -58,9 +58,13 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+BENCH := $(BIN)/python -m pytest -q --benchmark-quiet
+
+# The vision layer gets a fresh process: after the other benchmarks, its rival LSTM2d is slower.
 bench: $(INSTALLED)
-	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --benchmark-json=build/bench.json
-	$(BIN)/python benchmarks/report.py build/bench.json
+	$(BENCH) benchmarks --ignore benchmarks/test_vision.py --benchmark-json=build/bench.json
+	$(BENCH) benchmarks/test_vision.py --benchmark-json=build/bench-vision.json
+	$(BIN)/python benchmarks/report.py build/bench.json build/bench-vision.json
 
 # Needs no network: it uses .venv if there is one, and otherwise $(PYTHON). Only the .venv of
 # `make demo`, which lacks pytest, is completed first. docs/gpu.md explains the variables.
