@@ -84,7 +84,7 @@ def test_the_sanitizers_cases_pass_and_a_wrong_op_hides_no_other(job, monkeypatc
     after_each_sweep(monkeypatch, lambda sweep: sweep.gates is None or sweep.gates.mul_(0.5))
     ops.small(job)
     failed = {failure.split()[0] for failure in job.failures}
-    assert failed == {"grid_lstm", "attention_grid_lstm", "word_loop"}
+    assert failed == {"grid_lstm", "grid_lstm_2d", "attention_grid_lstm", "word_loop"}
 
 
 def test_training_takes_prepared_data_and_fails_if_the_losses_part(job, tmp_path, capsys):

@@ -31,13 +31,13 @@ def test_the_op_tests_pass_on_neon(extension):
 def test_the_product_loop_is_vector_multiply_adds_with_no_spill(extension):
     functions = foreign.disassemble(extension.with_name("neon.o"), "aarch64-linux-gnu-objdump")
     tiles = {name: code for name, code in functions.items() if "multiply_rows<" in name}
-    assert len(tiles) == 12  # six heights, of rows and of columns
+    assert len(tiles) == 48  # six heights and four widths, of rows and of columns
     for name, code in tiles.items():
         text = "\n".join(line for _, line in code)
         # Saving the caller's d8 to d15 is no spill.
         assert not re.search(r"\bq\d+, \[(sp|x29)", text), name
         assert not re.search(r"\bfmul\b", text), name
-        if re.search(r"multiply_rows<6, [\w:]*Rows", name):
+        if re.search(r"multiply_rows<6, 4, [\w:]*Rows", name):
             runs = re.split(r"^(?:b|b\.\w+|[ct]bn?z)\t.*", text, flags=re.M)
             loop = max(runs, key=lambda run: run.count("fmla"))
             by_lane = re.findall(r"fmla\tv\d+\.4s, v\d+\.4s, v\d+\.s\[\d\]", loop)

@@ -18,6 +18,7 @@ _CPU_HEADERS = "".join(path.read_text() for path in build.SOURCES.glob("cpu/*.h"
 PASSES = set(re.findall(r'add_pass<.*>\(\s*kernels,\s*"(\w+)"', _CPU_HEADERS))
 # Parts of the names of the op tests that take longest, since qemu does its arithmetic in software.
 LARGE = ["papers_size", "cache_block", "every_layout", "random_cases", "diagonals_longer"]
+LARGE += ["shares_out_stacks", "other_threads_than"]
 LARGE += ["real_numbers", "many_", "number_of_threads", "so_do_the_other", "wider_than"]
 
 
