@@ -28,7 +28,8 @@ def launch(builds, isa, dtype, name, threads, keywords, method, arguments, block
         ctypes.memmove(starts[key], block, len(block))
 
     def own(value):
-        return starts.get(value[0], 0) + value[1] if isinstance(value, tuple) else value
+        # A call for the sizes brings no blocks, but those depend on which addresses are null.
+        return starts.get(value[0], 64) + value[1] if isinstance(value, tuple) else value
 
     keywords = {key: own(value) for key, value in keywords.items()}
     prepared = getattr(builds[isa][dtype], name)(threads, **keywords)
