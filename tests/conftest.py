@@ -51,3 +51,10 @@ def real_data():
     if not os.environ.get("GRIDLSTM_TEST_DATA"):
         pytest.skip("GRIDLSTM_TEST_DATA is not set")
     return Path(os.environ["GRIDLSTM_TEST_DATA"])
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

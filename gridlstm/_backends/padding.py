@@ -10,9 +10,20 @@ from torch import Tensor
 from gridlstm._backends.params import KernelParams
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def resized(tensor: Tensor, dim: int, old: int, new: int) -> Tensor:
+    """Pads or cuts each run of `old` values on the negative axis `dim` to `new`."""
+    if old == new:
+        return tensor
+    runs = tensor.unflatten(dim, (-1, old))
+    return F.pad(runs, (0, 0) * (-1 - dim) + (0, new - old)).flatten(dim - 1, dim)
+
+
 def _widen(tensor: Tensor, units: int, multiple: int) -> Tensor:
-    runs = tensor.unflatten(-1, (-1, units))
-    return F.pad(runs, (0, -units % multiple)).flatten(-2).contiguous()
+    return resized(tensor, -1, units, round_up(units, multiple)).contiguous()
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from gridlstm.modules.grids import _GridModule
 _SHORTEST_SPAN, _LONGEST_SPAN = 1.2, 4
 _INPUT_GAIN = 2  # over nn.Linear's weights, which makes the rows about 1 long, as they are used
 _OUTPUT_GAIN = 4  # makes a new layer's output about as large as its input
-_LEAST_LENGTH = 1e-12  # so that a row of zeros stays one
+_LEAST_LENGTH = 1e-12  # so that a row of zeros stays zero
 _LATEST_VERSION = 3  # of the weights
 _ALIGNMENT = 16  # the default hidden size fills whole vectors and tensor-core tiles
 

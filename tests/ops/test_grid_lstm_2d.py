@@ -38,13 +38,6 @@ def results(problem, target, wanted=None):
 
 
 @pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
-@pytest.fixture
 def one_block_a_direction(monkeypatch):
     """Gives a GPU's block several images, as a large batch would."""
     monkeypatch.setattr(by_direction, "_FORWARD_BLOCKS", 2)
@@ -107,14 +100,14 @@ def test_hidden_sizes_whose_axes_share_a_vector_or_fill_several_panels(target, m
         ),
     ],
 )
-def test_the_cpu_shares_out_stacks_directions_and_patches(problem, count, threads):
+def test_the_cpu_shares_out_stacks_directions_and_patches(problem, count, set_threads):
     """The reference stands in for the equations, which would take minutes at these sizes."""
     exact = move(problem, "cpu", torch.float64, True)
     out = grid_lstm_2d(**exact, backend="reference")
     expected = {"output": out} | gradients([out], exact, [out.detach().cos()])
-    threads(1)
+    set_threads(1)
     alone = results(problem, CPU)
-    threads(count)
+    set_threads(count)
     first, second = results(problem, CPU), results(problem, CPU)
     for name in expected:
         assert_close(first[name], expected[name], name)
@@ -122,13 +115,13 @@ def test_the_cpu_shares_out_stacks_directions_and_patches(problem, count, thread
     assert torch.equal(first["output"], alone["output"])
 
 
-def test_backward_may_have_other_threads_than_forward_had(threads):
+def test_backward_may_have_other_threads_than_forward_had(set_threads):
     problem = layer_problem(5, 34, 33, 2, 2, 4, extras=EVERYTHING)
     expected, given = results(problem, CPU), move(problem, "cpu", torch.float32, True)
     with CPU.active():
-        threads(3)
+        set_threads(3)
         out = grid_lstm_2d(**given)
-        threads(2)
+        set_threads(2)
         for name, gradient in gradients([out], given, [out.detach().cos()]).items():
             assert_close(gradient, expected[name], name)
 

@@ -177,13 +177,6 @@ def test_an_empty_batch(backend, op, problem):
     assert not joined(gradients(joined(results).sum(), given, None)).any()
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("B", [1, 3, 10])
 def test_the_cpu_gives_the_same_bits_on_any_number_of_threads(B, set_threads):
     given = move(grid_problem(B, 5, 4, 70, 40, 4, extras=EVERY_EXTRA), requires_grad=True)

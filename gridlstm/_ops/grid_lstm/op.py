@@ -23,7 +23,7 @@ from gridlstm._ops.core.registry import register
 from gridlstm._ops.core.workload import RandomTensors, Workload
 from gridlstm._ops.grid_lstm import onnx, reference
 from gridlstm._ops.grid_lstm.gradients import SweepGradients, sweep_specs
-from gridlstm._ops.grid_lstm.params import SweepParams
+from gridlstm._ops.grid_lstm.params import SweepParams, fill_states, split_states
 
 
 @register
@@ -101,10 +101,7 @@ class GridLstm(FusedOp):
         self, kernels: Kernels, tf32: bool, projected: Tensor, saved: Saved
     ) -> SweepParams:
         sweep = self._sweep(kernels, tf32)
-        edges = sweep.states.split([sweep.rows, sweep.cols], 2)
-        for lines, state in zip(edges, (self.row_state, self.col_state), strict=True):
-            if state is not None:
-                lines.copy_(state.permute(2, 0, 1, 3))
+        fill_states(sweep.states, sweep.rows, self.row_state, self.col_state)
         sweep.projected, sweep.bias = projected, to_contiguous(self.bias, projected.dtype)
         if saved:
             sweep.gates, sweep.h_in, sweep.c_in = saved
@@ -132,12 +129,11 @@ class GridLstm(FusedOp):
         sweep.d_out = to_contiguous(d_out, sweep.weight_hh.dtype)
         sums = SweepGradients(kernels, saved, len(self.x), needs)
         sums.backward(sweep)
-        edges = sweep.states.permute(1, 2, 0, 3).split([sweep.rows, sweep.cols], 1)
-        return sums.totals() | {
-            name: lines.clone(memory_format=torch.contiguous_format)
-            for name, lines in zip(("row_state", "col_state"), edges, strict=True)
-            if name in needs
-        }
+        gradients = sums.totals()
+        if needs & {"row_state", "col_state"}:
+            rows, cols = split_states(sweep.states, sweep.rows)
+            gradients = gradients | {"row_state": rows, "col_state": cols}
+        return gradients
 
     def _direction(self, d: int) -> "GridLstm":
         def narrow(tensor: Tensor | None, dim: int) -> Tensor | None:

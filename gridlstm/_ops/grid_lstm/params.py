@@ -3,9 +3,23 @@
 import dataclasses
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from gridlstm._backends.params import KernelParams
+
+
+def fill_states(states: Tensor, R: int, rows: Tensor | None, cols: Tensor | None) -> None:
+    """Copies (B,R,D,2H) and (B,S,D,2H) into a kernel's (D,B,R+S,2H), unless absent or empty."""
+    for lines, state in zip(states.tensor_split([R], 2), (rows, cols), strict=True):
+        if state is not None and state.numel():
+            lines.copy_(state.permute(2, 0, 1, 3))
+
+
+def split_states(states: Tensor, R: int) -> list[Tensor]:
+    """Undoes `fill_states`, into new tensors."""
+    edges = states.permute(1, 2, 0, 3).tensor_split([R], 1)
+    return [lines.clone(memory_format=torch.contiguous_format) for lines in edges]
 
 
 @dataclasses.dataclass(kw_only=True)

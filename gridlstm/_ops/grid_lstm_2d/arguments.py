@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gridlstm._ops.grid_lstm.params import fill_states, split_states
+
 WEIGHTS = ("weight_ih", "weight_hh", "bias", "weight_out", "bias_out")
 
 
@@ -49,18 +51,11 @@ class LayerArgs:
         """Lays out states or their gradients for a kernel, as (D,B,R+S,2H). None means zeros."""
         (B, R, S), (D, _, _, width) = self.grids, self.weight_hh.shape
         lines = self.x.new_zeros((D, B, R + S, width), dtype=torch.float32)
-        for part, state in zip(lines.split([R, S], 2), (rows, cols), strict=True):
-            if state is not None and state.numel():
-                part.copy_(state.permute(2, 0, 1, 3))
+        fill_states(lines, R, rows, cols)
         return lines
-
-    def split_states(self, lines: Tensor) -> list[Tensor]:
-        """Undoes `join_states`."""
-        parts = lines.permute(1, 2, 0, 3).split(list(self.grids[1:]), 1)
-        return [part.clone(memory_format=torch.contiguous_format) for part in parts]
 
     def returned_states(self, lines: Tensor | None) -> list[Tensor]:
         """Returns the last two results."""
         if self.return_states and lines is not None:
-            return self.split_states(lines)
+            return split_states(lines, self.grids[1])
         return [self.x.new_empty(self.x.shape[0], 0) for _ in range(2)]

@@ -4,10 +4,10 @@ What joins the directions is left to torch: the readout, and the sums of the blo
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gridlstm._backends.base import Kernels
+from gridlstm._backends.padding import resized, round_up
 from gridlstm._ops.core.op import BufferSpec, Gradients, Saved, to_contiguous
 from gridlstm._ops.grid_lstm_2d.arguments import LayerArgs
 from gridlstm._ops.grid_lstm_2d.params import (
@@ -23,25 +23,13 @@ from gridlstm._ops.grid_lstm_2d.reference import zero_padding
 _FORWARD_BLOCKS, _BACKWARD_BLOCKS = 256, 128
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def _hidden_sizes(call: LayerArgs) -> tuple[int, int]:
-    """Returns the caller's hidden size, and the kernels'."""
-    H = call.weight_hh.shape[3] // 2
-    return H, _round_up(H, HIDDEN_MULTIPLE)
-
-
-def _resized(tensor: Tensor, dim: int, old: int, new: int) -> Tensor:
-    """Pads or cuts each run of `old` values on an axis, which is counted from the last, to `new`.
+    """Returns the caller's hidden size, and the kernels'.
 
     Added units have weights of zero, so they change no others while x is finite.
     """
-    if old == new:
-        return tensor
-    runs = tensor.unflatten(dim, (-1, old))
-    return F.pad(runs, (0, 0) * (-1 - dim) + (0, new - old)).flatten(dim - 1, dim)
+    H = call.weight_hh.shape[3] // 2
+    return H, round_up(H, HIDDEN_MULTIPLE)
 
 
 def saved_specs(call: LayerArgs, storage: torch.dtype) -> list[BufferSpec]:
@@ -60,16 +48,16 @@ def _as_images(call: LayerArgs, cells: Tensor) -> Tensor:
 
 def _params(call: LayerArgs, tf32: bool, blocks: int, h: Tensor) -> DirectionParams:
     (H, wide), D, C = _hidden_sizes(call), len(call.weight_hh), call.weight_ih.shape[2]
-    weight_ih = _resized(call.weight_ih, -1, C, _round_up(C, DEPTH_MULTIPLE))
-    weight = torch.cat([_resized(call.weight_hh, -1, H, wide), weight_ih.expand(D, -1, -1, -1)], 3)
-    states = _resized(call.join_states(call.row_state, call.col_state), -1, H, wide).contiguous()
+    weight_ih = resized(call.weight_ih, -1, C, round_up(C, DEPTH_MULTIPLE))
+    weight = torch.cat([resized(call.weight_hh, -1, H, wide), weight_ih.expand(D, -1, -1, -1)], 3)
+    states = resized(call.join_states(call.row_state, call.col_state), -1, H, wide).contiguous()
     return DirectionParams(
         tf32=tf32,
         flips=call.flips,
         parts=min(len(call.x), blocks // D),
-        x=_resized(_as_cells(call, call.x), -1, C, _round_up(C, CHANNEL_MULTIPLE)).contiguous(),
-        weight=_resized(weight, -2, H, wide).flatten(1, 2).contiguous(),
-        bias=_resized(call.bias, -1, H, wide).flatten(1).contiguous(),
+        x=resized(_as_cells(call, call.x), -1, C, round_up(C, CHANNEL_MULTIPLE)).contiguous(),
+        weight=resized(weight, -2, H, wide).flatten(1, 2).contiguous(),
+        bias=resized(call.bias, -1, H, wide).flatten(1).contiguous(),
         mask=to_contiguous(call.mask, torch.bool),
         states=states,
         h_states=states[..., :wide].to(h.dtype).contiguous(),
@@ -90,13 +78,13 @@ def forward(call: LayerArgs, kernels: Kernels, tf32: bool, saved: Saved) -> list
     h = saved[0] if saved else kernels.empty(*saved_specs(call, call.x.dtype)[0], call.x.device)
     states = _sweep(call, kernels, tf32, h, saved[1] if saved else None)
     if call.weight_out is None:
-        out = _resized(h.flatten(3), -1, wide, H).clone()  # a result shares no saved memory
+        out = resized(h.flatten(3), -1, wide, H).clone()  # a result shares no saved memory
     else:
-        weight = _resized(call.weight_out, -1, H, wide)
+        weight = resized(call.weight_out, -1, H, wide)
         out = kernels.empty_result((*call.grids, len(weight)), h.dtype, h.device)
         kernels.matmul(h.flatten(3).flatten(0, 2), weight.t(), out.flatten(0, 2), call.bias_out)
         out = zero_padding(out, call.mask)
-    return [_as_images(call, out), *call.returned_states(_resized(states, -1, wide, H))]
+    return [_as_images(call, out), *call.returned_states(resized(states, -1, wide, H))]
 
 
 def _undo_readout(
@@ -105,11 +93,11 @@ def _undo_readout(
     """Returns the gradient of h, and those of the readout's weights."""
     (H, wide), rows = _hidden_sizes(call), _as_cells(call, d_out).flatten(0, 2)
     if call.weight_out is None:
-        return {"h": _resized(rows, -1, H, wide).contiguous()}
-    gradients = {"h": kernels.product(rows, _resized(call.weight_out, -1, H, wide))}
+        return {"h": resized(rows, -1, H, wide).contiguous()}
+    gradients = {"h": kernels.product(rows, resized(call.weight_out, -1, H, wide))}
     if "weight_out" in needs:
         d_weight = kernels.product(rows.t(), h.flatten(3).flatten(0, 2))
-        gradients["weight_out"] = _resized(d_weight, -1, wide, H)
+        gradients["weight_out"] = resized(d_weight, -1, wide, H)
     if "bias_out" in needs:
         gradients["bias_out"] = rows.sum(0)
     return gradients
@@ -133,7 +121,7 @@ def backward(
     params.c, params.d_h = saved[1].contiguous(), gradients.pop("h")
     params.weight_t = params.weight.mT.contiguous()
     lines = call.join_states(None, None) if d_states is None else d_states
-    params.d_states = _resized(lines, -1, H, wide).contiguous()
+    params.d_states = resized(lines, -1, H, wide).contiguous()
     if "x" in needs:
         params.d_x = kernels.empty((D, *params.x.shape), params.x.dtype, d_out.device)
     if needs & {"weight_ih", "weight_hh", "bias"}:
@@ -142,12 +130,12 @@ def backward(
     kernels.run(params, backward=True)
 
     if d_states is not None:
-        d_states.copy_(_resized(params.d_states, -1, wide, H))
+        d_states.copy_(resized(params.d_states, -1, wide, H))
     if params.d_x is not None:
         gradients["x"] = _as_images(call, params.d_x[..., :C].sum(0, dtype=params.x.dtype))
     if params.d_weight is not None and params.d_bias is not None:
-        d_weight = _resized(params.d_weight.sum(0), -2, wide, H).unflatten(1, (2, -1))
-        gradients["weight_hh"] = _resized(d_weight[..., : 2 * wide], -1, wide, H)
+        d_weight = resized(params.d_weight.sum(0), -2, wide, H).unflatten(1, (2, -1))
+        gradients["weight_hh"] = resized(d_weight[..., : 2 * wide], -1, wide, H)
         gradients["weight_ih"] = d_weight[..., 2 * wide : 2 * wide + C].sum(0)
-        gradients["bias"] = _resized(params.d_bias.sum(0), -1, wide, H).unflatten(1, (2, -1))
+        gradients["bias"] = resized(params.d_bias.sum(0), -1, wide, H).unflatten(1, (2, -1))
     return gradients

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gridlstm._backends.base import Kernels
+from gridlstm._backends.padding import round_up
 from gridlstm._ops.core.op import BufferSpec, Gradients, Saved, to_contiguous
 from gridlstm._ops.grid_lstm_2d.arguments import WEIGHTS, LayerArgs
 from gridlstm._ops.grid_lstm_2d.params import LayerParams
@@ -14,7 +15,7 @@ _WIDEST_VECTOR = 16  # in units, of any instruction set
 def saved_specs(call: LayerArgs, storage: torch.dtype) -> list[BufferSpec]:
     """Lists gates, h_in and c_in."""
     D, _, _, width = call.weight_hh.shape
-    cells, units = (D, *call.grids), -(-width // _WIDEST_VECTOR) * _WIDEST_VECTOR
+    cells, units = (D, *call.grids), round_up(width, _WIDEST_VECTOR)
     return [
         BufferSpec((*cells, 4 * units), storage),
         BufferSpec((*cells, units), storage),

@@ -21,6 +21,7 @@ from gridlstm._ops.core.op import (
 )
 from gridlstm._ops.core.registry import register
 from gridlstm._ops.core.workload import RandomTensors, Workload
+from gridlstm._ops.grid_lstm.params import split_states
 from gridlstm._ops.grid_lstm_2d import by_direction, one_launch, onnx, reference
 from gridlstm._ops.grid_lstm_2d.arguments import WEIGHTS, LayerArgs
 from gridlstm._ops.grid_lstm_2d.params import GPU_CHANNELS, GPU_HIDDEN
@@ -90,7 +91,7 @@ class GridLstm2d(LayerArgs, FusedOp):
         d_states = self.join_states(d_rows, d_cols) if has_states else None
         gradients = _passes(kernels).backward(self, kernels, tf32, d_out, d_states, saved, needs)
         if d_states is not None:
-            gradients["row_state"], gradients["col_state"] = self.split_states(d_states)
+            gradients["row_state"], gradients["col_state"] = split_states(d_states, self.grids[1])
         return gradients
 
     @classmethod
