@@ -44,7 +44,7 @@ def beam_search(
     Args:
         model: a captioner or an Ensemble, in evaluation mode.
         features: (B,R,S,C), or for an Ensemble, one such for each of its models.
-        config: the beam, and the rules for a caption's length.
+        config: the beam, and the rules that a caption obeys.
         regions: the images' region texts, if the model reads them.
 
     Example:
@@ -75,7 +75,7 @@ def best_captions(
     Args:
         model: a captioner or an Ensemble, in evaluation mode.
         features: (B,R,S,C), or for an Ensemble, one such for each of its models.
-        config: the beam, and the rules for a caption's length.
+        config: the beam, and the rules that a caption obeys.
         regions: the images' region texts, if the model reads them.
         count: from 1 to the beam's width.
 
@@ -111,6 +111,7 @@ def _search(
     images, all_settled = list(range(total)), decoding.Finish(device)
     state = decoding.start(model, features, regions)
     words = torch.full((total, 1), START, device=device)
+    captions = words.new_empty(total, 1, 0)  # the open ones; kept only for `no_repeat_ngram`
     scores = torch.zeros(total, 1, device=device)
     ranks = torch.full((total, count), -math.inf, device=device)  # of the best finished captions
     settled = torch.zeros(total, 1, dtype=torch.bool, device=device)
@@ -118,6 +119,7 @@ def _search(
     for length in range(config.max_words + 1):
         logits, state = model.step(state, words)
         log_p = decoding.forbid(decoding.log_probabilities(logits), length, config)
+        log_p = decoding.forbid_repeats(log_p, captions, config.no_repeat_ngram)
         candidates = (scores[..., None] + log_p).flatten(1)
         scores, chosen = candidates.topk(min(config.beam, candidates.shape[1]))
         scores = scores.masked_fill(settled, -math.inf)
@@ -139,9 +141,12 @@ def _search(
         if not decoding.runs_ahead(device) and settled.any():
             kept = (~settled).nonzero()[:, 0]
             images = [images[row] for row in kept.tolist()]
-            words, scores, ranks, settled, parents = (
-                rows[kept] for rows in (words, scores, ranks, settled, parents)
+            words, captions, scores, ranks, settled, parents = (
+                rows[kept] for rows in (words, captions, scores, ranks, settled, parents)
             )
+        if config.no_repeat_ngram:
+            earlier = captions.gather(1, parents[..., None].expand(-1, -1, length))
+            captions = torch.cat([earlier, words[..., None]], 2)
         state = state.select(kept, parents)
 
 

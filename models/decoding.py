@@ -94,3 +94,17 @@ def forbid(log_p: Tensor, length: int, config: DecodingConfig) -> Tensor:
     for word in (START, UNKNOWN, *([END] if length < config.min_words else [])):
         log_p[..., word].fill_(-math.inf)
     return log_p
+
+
+def forbid_repeats(log_p: Tensor, captions: Tensor, size: int) -> Tensor:
+    """Rules out, in place, each word that would repeat an n-gram of `size` words.
+
+    `log_p` is (B,K,vocabulary), and `captions` (B,K,T) holds the words so far, without START.
+    """
+    length = captions.shape[2]
+    if not 0 < size <= length:
+        return log_p
+    ngrams, latest = captions.unfold(2, size, 1), captions[:, :, None, length - size + 1 :]
+    would_repeat = (ngrams[..., :-1] == latest).all(3)
+    # START is never allowed anyway, so it fills the other places, and the shape stays fixed.
+    return log_p.scatter_(2, ngrams[..., -1].where(would_repeat, START), -math.inf)

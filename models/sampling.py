@@ -17,8 +17,6 @@ def draw(logits: Tensor, temperature: float, generator: torch.Generator | None =
 
     The generator may be on any device, so that one seed serves on all.
     """
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature must be at least 0; got {temperature}")
     if temperature == 0:
         return logits.argmax(-1)
     dtype = torch.promote_types(logits.dtype, torch.float32)
@@ -33,6 +31,33 @@ def draw(logits: Tensor, temperature: float, generator: torch.Generator | None =
     return (logits + noise * min(temperature, limits.max**0.5)).argmax(-1)
 
 
+def keep_likeliest(
+    log_p: Tensor, temperature: float, top_k: int | None, top_p: float | None
+) -> Tensor:
+    """Keeps the `top_k` likeliest words, and of those the fewest that hold `top_p` of their mass.
+
+    The mass is measured after the temperature, which is the order that transformers has too.
+    """
+    if temperature == 0 or (top_k is None and top_p in (None, 1)):
+        return log_p
+    best, words = log_p.topk(min(top_k or log_p.shape[-1], log_p.shape[-1]))
+    if top_p is not None and top_p < 1:
+        limits = torch.finfo(best.dtype)
+        divisor = min(max(temperature, limits.tiny), limits.max)
+        shares = ((best - best[..., :1]) / divisor).softmax(-1)
+        best = best.masked_fill(shares.cumsum(-1) - shares >= max(top_p, limits.tiny), -math.inf)
+    return torch.full_like(log_p, -math.inf).scatter_(-1, words, best)
+
+
+def check_sampling(temperature: float, top_k: int | None, top_p: float | None) -> None:
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"temperature must be at least 0; got {temperature}")
+    if top_k is not None and top_k < 1:
+        raise ValueError(f"top_k must be at least 1; got {top_k}")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise ValueError(f"top_p must be above 0 and at most 1; got {top_p}")
+
+
 @torch.no_grad()
 def sample(
     model: Decoder,
@@ -42,20 +67,25 @@ def sample(
     *,
     count: int = 1,
     temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
     generator: torch.Generator | None = None,
 ) -> list[list[Hypothesis]]:
     """Draws `count` captions for each image, word by word. Temperature 0 is greedy decoding.
 
-    The rules are beam search's: `min_words` to `max_words` words, and never START or the unknown
-    word. The log-probabilities are the model's own, before those rules and the temperature.
+    The rules are beam search's: `min_words` to `max_words` words, no repeated n-gram if the config
+    forbids those, and never START or the unknown word. The log-probabilities are the model's own,
+    before those rules, the temperature, `top_k` and `top_p`.
 
     Args:
         model: a captioner or an Ensemble, in evaluation mode.
         features: (B,R,S,C), or for an Ensemble, one such for each of its models.
-        config: the rules for a caption's length.
+        config: the rules that a caption obeys.
         regions: the images' region texts, if the model reads them.
         count: captions for each image.
         temperature: divides the logits.
+        top_k: draw only among so many of the likeliest words.
+        top_p: draw only among the likeliest words that together have this probability.
         generator: the source of the draws, on any device.
 
     Example:
@@ -68,13 +98,14 @@ def sample(
     """
     if count < 1:
         raise ValueError(f"count must be at least 1; got {count}")
+    check_sampling(temperature, top_k, top_p)
     images, device = decoding.batch_of(features)
     if not images:
         return []
     words = torch.full((images, count), START, device=device)
     state = decoding.start(model, features, regions).select(None, torch.zeros_like(words))
     scores = torch.zeros(images, count, device=device)
-    ended, columns = torch.zeros_like(words, dtype=torch.bool), []
+    ended, captions = torch.zeros_like(words, dtype=torch.bool), words.new_empty(images, count, 0)
     if generator is None and device.type == "cuda":
         generator = torch.cuda.default_generators[device.index]
     all_ended, generator_states = decoding.Finish(device), []
@@ -82,10 +113,12 @@ def sample(
     for length in range(config.max_words + 1):
         logits, state = model.step(state, words)
         log_p = decoding.forbid(decoding.log_probabilities(logits), length, config)
-        words = draw(log_p, temperature, generator).masked_fill(ended, END)
+        log_p = decoding.forbid_repeats(log_p, captions, config.no_repeat_ngram)
+        words = draw(keep_likeliest(log_p, temperature, top_k, top_p), temperature, generator)
+        words = words.masked_fill(ended | (words == START), END)  # START, if no word is allowed
         counted = ~ended if length < config.max_words else ~ended & (words == END)
         scores = scores + log_p.gather(2, words[..., None]).squeeze(2).where(counted, 0)
-        columns.append(words)
+        captions = torch.cat([captions, words[..., None]], 2)
         ended = words == END
         if generator is not None:
             generator_states.append(generator.get_state())
@@ -98,7 +131,7 @@ def sample(
         finished = END in row
         return Hypothesis(row[: row.index(END) if finished else config.max_words], score, finished)
 
-    by_image = zip(torch.stack(columns, 2).tolist(), totals, strict=True)
+    by_image = zip(captions.tolist(), totals, strict=True)
     sampled = [list(map(hypothesis, rows, row_scores)) for rows, row_scores in by_image]
     if generator is not None:  # or later draws would depend on how late the loop has stopped
         longest = max(len(caption.words) for captions in sampled for caption in captions)

@@ -61,8 +61,11 @@ def evaluate(
     beam: int | None = None,
     length_penalty: float | None = None,
     max_words: int | None = None,
+    no_repeat_ngram: int | None = None,
     sample: bool = False,
     temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
     seed: int = 0,
     ensemble: Sequence[StrPath] = (),
     model_class: ModelClasses = None,
@@ -79,11 +82,12 @@ def evaluate(
     """Captions one split and scores it, as `gridlstm evaluate` does.
 
     Args:
-        run: a folder from `train` or from `Captioner.save_pretrained`.
+        run: a folder from `train` or from `Captioner.save_pretrained`, or "owner/name" on the hub.
         data: what `prepare_data` returned, or its folder; by default the run's training data.
         split: "train", "val" or "test".
-        beam, length_penalty, max_words: the settings of beam search; by default the run's.
-        sample, temperature, seed: draw the words at random. A temperature implies it.
+        beam, length_penalty, max_words, no_repeat_ngram: as for `Captioner`; by default the run's.
+        sample: draw the words at random, in place of beam search.
+        temperature, top_k, top_p, seed: the settings of those draws. The first three imply them.
         ensemble: further runs to decode with.
         model_class: the class, or a list of classes, for runs with a model of your own.
         spice: add SPICE, whose first use downloads a parser of 384 MB.
@@ -113,7 +117,10 @@ def evaluate(
             backend=backend,
             length_penalty=length_penalty,
             max_words=max_words,
+            no_repeat_ngram=no_repeat_ngram,
             temperature=1.0 if sample and temperature is None else temperature,
+            top_k=top_k,
+            top_p=top_p,
             seed=seed,
             model_class=model_class,
         )

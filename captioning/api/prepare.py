@@ -42,6 +42,7 @@ def prepare_data(
     size: int | None = None,
     resize: int | None = None,
     grid: int | None = None,
+    precision: str | None = None,
     regions: StrPath | None = None,
     detector: StrPath | None = None,
     detector_size: int | None = None,
@@ -69,6 +70,8 @@ def prepare_data(
         backbone: a model of timm, or "hf:NAME" for one of transformers; by default ResNet-50.
         stage, weights, size, resize, grid: which of its features, from which file of weights, the
             side of its input after and before a crop, and the side to average the grid down to.
+        precision: "float32" or "bfloat16", for the backbone and any detector. The default, "auto",
+            is bfloat16 where the hardware multiplies it.
         regions: a file of region texts, or "detect".
         detector, detector_size, region_threshold: the detector, the shorter side of its input, and
             the score that a region must exceed.
@@ -99,7 +102,7 @@ def prepare_data(
         raise UserError("--region-threshold needs --regions")
     out, has_features = Path(out), bool(_as_list(features))
     options = BackboneOptions(
-        _parse_stage(stage), Path(weights) if weights else None, size, resize, grid
+        _parse_stage(stage), Path(weights) if weights else None, size, resize, grid, precision
     )
     if has_features:
         photograph_options = {"images": images or None, "backbone": backbone, "regions": regions}
@@ -123,6 +126,7 @@ def prepare_data(
                 detector=os.fspath(detector) if detector else None,
                 threshold=region_threshold,
                 size=detector_size,
+                precision=precision or "auto",
             )
         return prepare(
             sources,

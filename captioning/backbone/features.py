@@ -12,27 +12,37 @@ from torch import Tensor
 from gridlstm._diagnostics import is_out_of_memory
 from gridlstm.captioning.backbone.hugging_face import TransformersNetwork
 from gridlstm.captioning.backbone.network import PIXELS, GridNetwork, PixelNetwork, Stage
-from gridlstm.captioning.backbone.preprocessing import MAX_SIDE
+from gridlstm.captioning.backbone.preprocessing import MAX_SIDE, side_to_decode
 from gridlstm.captioning.backbone.spec import PAPER_BACKBONES, BackboneSpec
 from gridlstm.captioning.backbone.timm_network import TimmNetwork, registry_files, with_tag
 from gridlstm.captioning.errors import UserError, short_message
 from gridlstm.captioning.identity import sha256_of_file, sha256_of_model, sha256_of_tensors
 from gridlstm.captioning.pretrained.model_files import ModelFiles
+from gridlstm.captioning.pretrained.precision import (
+    choose_precision,
+    computing_in,
+    usable_precision,
+)
 from gridlstm.captioning.pretrained.spec import HF, find_model, split_name
 from gridlstm.captioning.pretrained.state_dicts import read_state_dict
 
 DEFAULT_BACKBONE = "resnet50.a1_in1k"
+# A CPU is fastest while a batch's activations stay in its cache. In bfloat16 each pass also
+# converts the weights, which takes more images to pay for.
+_CPU_BATCH_SIZES = {"float32": 4, "bfloat16": 16}
+_GPU_BATCH_SIZE = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class BackboneOptions:
-    """Overrides a named model's stage, weights, input size and grid."""
+    """Overrides a named model's stage, weights, input size, grid and precision."""
 
     stage: Stage = None
     weights: Path | None = None
     size: int | None = None  # the side of the input
     resize: int | None = None  # the side before the crop; by default nothing is cropped
     grid: int | None = None
+    precision: str | None = None  # "float32" or "bfloat16"; by default "auto"
 
 
 class Backbone:
@@ -42,11 +52,12 @@ class Backbone:
         spec: a stored spec, such as `Data.backbone`, or a name that `prepare --backbone` takes.
         device: the device to run on.
         state: a state_dict of `module`, to use with a stored spec in place of a download.
-        options: departures from a named model's last grid, weights and input size.
+        options: departures from a named model's last grid, weights, input size and precision.
 
     Attributes:
         module: the network: differentiable, from `batch`'s images to features.
         spec: what it takes to get the same features again.
+        batch_size: the number of images that suits a call on this device.
 
     Example:
         >>> from PIL import Image
@@ -65,12 +76,14 @@ class Backbone:
         options: BackboneOptions | None = None,
     ) -> None:
         if isinstance(spec, str):
-            self.module, self.spec = _build_from_name(spec, options or BackboneOptions())
+            self.module, self.spec = _build_from_name(spec, options or BackboneOptions(), device)
         else:
             self.module, self.spec = _build_from_spec(spec, state), spec
         self.module.pooled = self.spec.grid
         self.module.eval().to(device)
-        self._device = device
+        self._device, self._precision = device, usable_precision(self.spec.precision, device)
+        is_cpu = device.type == "cpu"
+        self.batch_size = _CPU_BATCH_SIZES[self._precision] if is_cpu else _GPU_BATCH_SIZE
 
     def batch(self, images: Sequence[np.ndarray]) -> Tensor:
         """Stacks preprocessed images as (B,3,height,width) on the device."""
@@ -79,7 +92,8 @@ class Backbone:
     @torch.no_grad()
     def __call__(self, images: Sequence[np.ndarray]) -> Tensor:
         """Computes features (B,R,S,C) of preprocessed images, rounded to float16 as in DATA."""
-        features = self.module(self.batch(images)).half().contiguous()
+        with computing_in(self._precision, self._device):
+            features = self.module(self.batch(images)).half().contiguous()
         if not features.isfinite().all():
             raise UserError(f"the features of {self.spec.label!r} do not fit in half precision")
         return features
@@ -107,11 +121,13 @@ def _reporting_input_errors(spec: BackboneSpec) -> Iterator[None]:
         ) from error
 
 
-def _build_from_name(name: str, options: BackboneOptions) -> tuple[GridNetwork, BackboneSpec]:
+def _build_from_name(
+    name: str, options: BackboneOptions, device: torch.device
+) -> tuple[GridNetwork, BackboneSpec]:
     """Builds the network that a user names, and the spec that records it."""
     if max(options.size or 0, options.resize or 0) > MAX_SIDE:
         raise UserError(f"--size and --resize can be at most {MAX_SIDE}")
-    stage = options.stage
+    stage, precision = options.stage, choose_precision(options.precision or "auto", device)
     if name in PAPER_BACKBONES:
         if stage is not None:
             raise UserError(
@@ -127,7 +143,14 @@ def _build_from_name(name: str, options: BackboneOptions) -> tuple[GridNetwork, 
     if resize[0] < max(crop):
         raise UserError(f"--resize must be at least the input's size, {max(crop)}; got {resize[0]}")
     preprocessing = dataclasses.replace(network.preprocessing, resize=resize, crop=crop)
-    spec = BackboneSpec(with_tag(name), preprocessing, stage, grid=options.grid)
+    spec = BackboneSpec(
+        with_tag(name),
+        preprocessing,
+        stage,
+        grid=options.grid,
+        precision="float32" if name == PIXELS else precision,
+        decoded_side=side_to_decode(max(resize)),
+    )
     with _reporting_input_errors(spec), torch.no_grad():
         network.eval().check(torch.zeros(1, 3, *crop))
     return network, _with_digests(spec, network, files, options.weights)

@@ -29,7 +29,7 @@ class TransformersNetwork(GridNetwork):
             raise UserError(f"{name} has no trained {missing[0]}. Try another model or --stage")
         self.model: Any = getattr(model, "vision_model", model)  # of CLIP and its like
         self.preprocessing, self._reads_bgr = _measure_preprocessing(processor, name)
-        self._forward_parameters = inspect.signature(self.model.forward).parameters
+        self._forward_parameters = set(inspect.signature(self.model.forward).parameters)
         if hasattr(self.model.config, "mask_ratio"):  # a masked autoencoder would hide patches
             self.model.config.mask_ratio = 0.0
 

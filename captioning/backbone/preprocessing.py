@@ -9,6 +9,13 @@ from PIL import Image
 from gridlstm.captioning.boxes import Box
 
 MAX_SIDE = 4096
+# A decoder's own reduction is coarse, so it stops at 1.5 times the size. Fingerprints need 256.
+_DECODING_MARGIN, _MIN_DECODED_SIDE = 1.5, 256
+
+
+def side_to_decode(input_side: int) -> int:
+    """Returns the least side to decode a photograph at, for a network with this input."""
+    return max(_MIN_DECODED_SIDE, math.ceil(_DECODING_MARGIN * input_side))
 
 
 @dataclasses.dataclass(frozen=True)

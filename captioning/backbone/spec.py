@@ -7,6 +7,8 @@ from typing import ClassVar
 from gridlstm.captioning.backbone.network import TOP, Stage
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.backbone.timm_network import with_tag
+from gridlstm.captioning.files import Positive
+from gridlstm.captioning.pretrained.precision import Precision
 from gridlstm.captioning.pretrained.spec import HF, HF_HUB, LOCAL_DIR, PretrainedSpec, split_name
 
 PAPER_BACKBONES: dict[str, tuple[str, Stage]] = {
@@ -32,6 +34,8 @@ class BackboneSpec(PretrainedSpec):
     revision: str | None = None
     sha256: str | None = None
     origin: str | None = None
+    precision: Precision = "float32"
+    decoded_side: Positive | None = None  # a large JPEG is decoded at no less; None for whole
 
     @property
     def uses_own_weights(self) -> bool:
@@ -48,7 +52,10 @@ class BackboneSpec(PretrainedSpec):
         return None
 
     def same_as(self, other: "BackboneSpec") -> bool:
-        """Tells whether both give the same features, wherever their files are."""
+        """Tells whether both give the same features, wherever their files are.
+
+        `precision` and `decoded_side` do not count: they move features less than JPEG's noise does.
+        """
         if len({(spec.preprocessing, spec.stage, spec.grid) for spec in (self, other)}) > 1:
             return False
         sources = {split_name(spec.name)[0] for spec in (self, other)}

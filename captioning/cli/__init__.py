@@ -11,6 +11,7 @@ import typer
 from gridlstm import BackendError
 from gridlstm._diagnostics import is_out_of_memory
 from gridlstm.captioning.cli import captions, data, machine, scores, training
+from gridlstm.captioning.cli.allocator import keep_freed_memory
 from gridlstm.captioning.cli.options import report_error
 from gridlstm.captioning.errors import IncompleteError, UserError
 from gridlstm.captioning.progress import logging_to_stderr
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     argv = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a caption that the locale cannot spell
         sys.stdout.reconfigure(errors="backslashreplace")
+    keep_freed_memory()
     try:
         sys.exit(app(argv, prog_name="gridlstm", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):

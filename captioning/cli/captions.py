@@ -29,7 +29,7 @@ app = typer.Typer()
 
 @app.command()
 def caption(
-    run: options.RunFolder,
+    run: options.RunName,
     images: Annotated[list[Path], Argument(metavar="IMAGE_OR_DIR...")],
     beam: options.Beam = None,
     n_best: Annotated[
@@ -49,8 +49,11 @@ def caption(
     ensemble: decoding.Ensemble = None,
     length_penalty: decoding.LengthPenalty = None,
     max_words: decoding.MaxWords = None,
+    no_repeat_ngram: decoding.NoRepeatNgram = None,
     sample: decoding.Sample = False,
     temperature: decoding.Temperature = None,
+    top_k: decoding.TopK = None,
+    top_p: decoding.TopP = None,
     seed: decoding.Seed = 0,
 ) -> None:
     """Caption images. One that cannot be read is named, and the others still get captions."""
@@ -61,7 +64,10 @@ def caption(
         regions=regions,
         length_penalty=length_penalty,
         max_words=max_words,
+        no_repeat_ngram=no_repeat_ngram,
         temperature=1.0 if sample and temperature is None else temperature,
+        top_k=top_k,
+        top_p=top_p,
         seed=seed,
     )
     files = (find_images if captioner.run.backbone else find_feature_files)(images)

@@ -88,7 +88,7 @@ def prepare(
     seed: Annotated[int, Option(help="For --limit, and for splits that are not given.")] = 0,
     device: options.Device = None,
     workers: Annotated[int | None, Option(min=1, help="Threads that decode images.")] = None,
-    batch_size: Annotated[int | None, Option(min=1, help="4 on a CPU, and 64 on a GPU.")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="4 or 16 on a CPU; 64 on a GPU.")] = None,
     backbone: Annotated[
         str | None, options.in_panel(_BACKBONE_PANEL, "NAME", _BACKBONE_HELP)
     ] = None,
@@ -109,6 +109,10 @@ def prepare(
     ] = None,
     grid: Annotated[
         int | None, options.in_panel(_BACKBONE_PANEL, "N", "Average the features down to N×N.", 1)
+    ] = None,
+    precision: Annotated[
+        str | None,
+        options.in_panel(_BACKBONE_PANEL, "NAME", "auto, float32 or bfloat16; the detector's too."),
     ] = None,
     regions: Annotated[
         str | None,
@@ -152,6 +156,7 @@ def prepare(
         size=size,
         resize=resize,
         grid=grid,
+        precision=precision,
         regions=regions,
         detector=detector,
         detector_size=detector_size,

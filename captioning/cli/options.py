@@ -1,7 +1,6 @@
 """Declares the arguments, and prints the kinds of output, that several commands share."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -13,7 +12,9 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Backend = Annotated[str, Option(help="auto, or one that `gridlstm doctor` lists.")]
 Beam = Annotated[int | None, Option(min=1, help="Beam width; the run's by default.")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")]
-RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder from `gridlstm train`.")]
+RunName = Annotated[
+    str, Argument(metavar="RUN", help="A folder from `gridlstm train`, or OWNER/NAME on the hub.")
+]
 
 
 def in_panel(panel: str, metavar: str, text: str, minimum: int | None = None) -> object:

@@ -37,7 +37,7 @@ Spice = Annotated[
 
 @app.command()
 def evaluate(
-    run: options.RunFolder,
+    run: options.RunName,
     data: DataFolder = None,
     split: Split = "test",
     beam: options.Beam = None,
@@ -53,8 +53,11 @@ def evaluate(
     ensemble: decoding.Ensemble = None,
     length_penalty: decoding.LengthPenalty = None,
     max_words: decoding.MaxWords = None,
+    no_repeat_ngram: decoding.NoRepeatNgram = None,
     sample: decoding.Sample = False,
     temperature: decoding.Temperature = None,
+    top_k: decoding.TopK = None,
+    top_p: decoding.TopP = None,
     seed: decoding.Seed = 0,
 ) -> None:
     """Score a run's captions of one split: BLEU, METEOR, ROUGE-L and CIDEr."""
@@ -66,8 +69,11 @@ def evaluate(
             beam=beam,
             length_penalty=length_penalty,
             max_words=max_words,
+            no_repeat_ngram=no_repeat_ngram,
             sample=sample,
             temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
             seed=seed,
             spice=spice,
             results=results,
@@ -120,11 +126,15 @@ def score(
 
 @app.command()
 def analyze(
-    run: options.RunFolder,
+    run: options.RunName,
     out: Annotated[Path, Option(metavar="DIR", help="For the plots and their data.")],
     instances: Annotated[
         list[Path] | None,
         Option(metavar="FILE", help="COCO boxes, to measure localization. May be repeated."),
+    ] = None,
+    synonyms: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Your own names for their categories, in place of COCO's."),
     ] = None,
     data: DataFolder = None,
     split: Split = "test",
@@ -146,4 +156,4 @@ def analyze(
         captioner, prepared, split, beam, skip_trained=skip_trained, needs_references=False
     )
     prepared.image_folder = images or prepared.image_folder
-    print(analysis.analyze(captioner, prepared, held_out, out, instances or (), beam))
+    print(analysis.analyze(captioner, prepared, held_out, out, instances or (), beam, synonyms))

@@ -16,7 +16,7 @@ from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.boxes import Box
 from gridlstm.captioning.data import layout
 from gridlstm.captioning.data.feature_files import stack_features
-from gridlstm.captioning.data.images import EmbeddedImage, load_image
+from gridlstm.captioning.data.images import EmbeddedImage, full_size, load_image
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.regions.region import Region, regions_within
 from gridlstm.captioning.data.twins import ImageIdentity, sha256_of_image
@@ -148,10 +148,13 @@ class Data:
         """Returns an image's digest and fingerprint, if the folder's format version has them."""
         return ImageIdentity(self.digests[row] if self.digests else None, self._fingerprints[row])
 
-    def image(self, row: int) -> Image.Image:
-        """Loads a picture, upright and in RGB. Another one under its name is refused."""
-        image = load_image(self._checked_source(row))
-        if self.sizes[row] not in (None, (image.height, image.width)):  # all that version 2 has
+    def image(self, row: int, least_side: int | None = None) -> Image.Image:
+        """Loads a picture, upright and in RGB. Another one under its name is refused.
+
+        With `least_side`, a large JPEG comes reduced, but with no side shorter than that.
+        """
+        image = load_image(self._checked_source(row), least_side)
+        if self.sizes[row] not in (None, full_size(image)):  # all that version 2 has
             raise self._replaced_error(row)
         return image
 
@@ -181,13 +184,16 @@ class Data:
             "replaced or edited"
         )
 
+    def _image_as_prepared(self, row: int) -> Image.Image:
+        return self.image(row, self.backbone.decoded_side if self.backbone else None)
+
     def pixels(self, row: int) -> np.ndarray:
         """Computes the backbone's input from an image's file."""
-        return self.preprocessing.apply(self.image(row))
+        return self.preprocessing.apply(self._image_as_prepared(row))
 
     def augmented(self, row: int, random: np.random.Generator) -> tuple[np.ndarray, list[Region]]:
         """Returns the `pixels` of a random crop, and any regions in fractions of that crop."""
-        pixels, window = self.preprocessing.augment(self.image(row), random)
+        pixels, window = self.preprocessing.augment(self._image_as_prepared(row), random)
         return pixels, self.regions_in(row, window) if self.region_spec else []
 
     def backbone_state(self) -> dict[str, Tensor] | None:

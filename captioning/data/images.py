@@ -10,18 +10,21 @@ from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
+from torch import Tensor
 
 from gridlstm.captioning.boxes import Box
+from gridlstm.captioning.data.image_arrays import image_from_array
 from gridlstm.captioning.data.image_formats import FORMATS, SUFFIXES, missing_decoder
 from gridlstm.captioning.data.image_metadata import orientation_of, without_metadata
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import StrPath, read_span
 
-ImageSource = StrPath | Image.Image
+ImageSource = StrPath | Image.Image | np.ndarray | Tensor
 
 MAX_PIXELS = 170_000_000  # just under where Pillow refuses a file
 _OTHER_BYTE_ORDER = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
 _ORIENTATION_KEY = "gridlstm.orientation"  # in a loaded image's `info`: the turn that was undone
+_STORED_SIZE_KEY = "gridlstm.stored_size"  # likewise: the width and height before a reduction
 _KEYS_WITH_ORIENTATION = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -66,20 +69,29 @@ def is_image(file: Path) -> bool:
         return isinstance(error, Image.DecompressionBombError)
 
 
-def load_image(source: ImageSource) -> Image.Image:
-    """Decodes an image, upright and in RGB, with white behind what is transparent."""
+def load_image(source: ImageSource, least_side: int | None = None) -> Image.Image:
+    """Decodes an image, upright and in RGB, with white behind what is transparent.
+
+    With `least_side`, a JPEG file is decoded at a half, a quarter or an eighth of its size, if that
+    leaves both sides so long. `full_size` then tells its own.
+    """
+    if isinstance(source, np.ndarray | Tensor):
+        source = image_from_array(source)
     if not isinstance(source, str | os.PathLike | Image.Image):
-        raise TypeError(f"an image must be a path or a PIL image; got {type(source).__name__}")
+        kind = type(source).__name__
+        raise TypeError(f"an image must be a path, a PIL image, an array or a tensor; got {kind}")
     try:
         if isinstance(source, Image.Image):
+            _check_size(source)
             return _to_rgb(source)
-        return _decode(io.BytesIO(source.read()) if isinstance(source, EmbeddedImage) else source)
+        file = io.BytesIO(source.read()) if isinstance(source, EmbeddedImage) else source
+        return _decode(file, least_side)
     except Exception as error:  # on a damaged file, Pillow's decoders raise nearly every kind
         content = _reread(source)
         stripped, exif = without_metadata(content)
         if stripped != content:
             with contextlib.suppress(Exception):  # the first error is the one to report
-                return _decode(io.BytesIO(stripped), exif)
+                return _decode(io.BytesIO(stripped), least_side, exif)
         cause = missing_decoder(str(source), content) if content else None
         if not cause and isinstance(error, Image.UnidentifiedImageError):
             raise UserError(f"{source} is not an image of a known format") from error
@@ -87,7 +99,7 @@ def load_image(source: ImageSource) -> Image.Image:
         raise UserError(f"cannot read {source}: {cause}") from error
 
 
-def _reread(source: ImageSource) -> bytes:
+def _reread(source: StrPath | Image.Image) -> bytes:
     """Reads a source's bytes again, or returns no bytes where that cannot be done."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(source, EmbeddedImage):
@@ -98,20 +110,28 @@ def _reread(source: ImageSource) -> bytes:
     return b""
 
 
-def _decode(file: StrPath | io.BytesIO, exif: bytes = b"") -> Image.Image:
+def _decode(file: StrPath | io.BytesIO, least_side: int | None, exif: bytes = b"") -> Image.Image:
     """Decodes a file. `exif` is what was taken out of it."""
     with Image.open(file) as opened:
         deep = any(mode in str(tile) for tile in opened.tile for mode in _OTHER_BYTE_ORDER)
+        _check_size(opened)
+        size = opened.size
+        is_reduced = least_side and opened.draft(None, (least_side,) * 2) and opened.size != size
         image = _to_rgb(opened, exif)
+    if is_reduced:
+        image.info[_STORED_SIZE_KEY] = size
     return _with_low_bytes(image, file, exif) if deep else image
 
 
-def _to_rgb(image: Image.Image, exif: bytes = b"") -> Image.Image:
-    """Loads an opened image's pixels, turns them upright, and converts them to RGB."""
+def _check_size(image: Image.Image) -> None:
     if not 0 < image.width * image.height <= MAX_PIXELS:  # known from the header alone
         raise ValueError(
             f"it has {image.width}x{image.height} pixels, and the limit is {MAX_PIXELS:,}"
         )
+
+
+def _to_rgb(image: Image.Image, exif: bytes = b"") -> Image.Image:
+    """Loads an opened image's pixels, turns them upright, and converts them to RGB."""
     # Pillow turns a TIFF as it loads it, and then forgets the tag.
     tiff_orientation = getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation)
     earlier_orientation = image.info.get(_ORIENTATION_KEY) or tiff_orientation
@@ -168,8 +188,18 @@ def _with_low_bytes(high: Image.Image, file: StrPath | io.BytesIO, exif: bytes) 
 
 def stored_size(image: Image.Image) -> tuple[int, int]:
     """Returns a loaded image's height and width in its file, before it was put upright."""
-    turned = image.info.get(_ORIENTATION_KEY) in (5, 6, 7, 8)
-    return (image.width, image.height) if turned else (image.height, image.width)
+    width, height = image.info.get(_STORED_SIZE_KEY) or _turned(image.size, image)
+    return height, width
+
+
+def full_size(image: Image.Image) -> tuple[int, int]:
+    """Returns the height and width that a loaded image has upright, if it is decoded whole."""
+    return _turned(stored_size(image), image)
+
+
+def _turned(size: tuple[int, int], image: Image.Image) -> tuple[int, int]:
+    """Swaps two sides, if the image was given a quarter turn."""
+    return (size[1], size[0]) if image.info.get(_ORIENTATION_KEY) in (5, 6, 7, 8) else size
 
 
 def upright_box(box: Box, image: Image.Image) -> Box:

@@ -1,6 +1,7 @@
 """Makes a DATA folder from sources of captions and images, or of captions and features."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from gridlstm.captioning.backbone.features import Backbone, BackboneOptions
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.data.feature_files import UnusableFileError, load_features
-from gridlstm.captioning.data.images import EmbeddedImage, load_image
+from gridlstm.captioning.data.images import EmbeddedImage, full_size, load_image
 from gridlstm.captioning.data.readers.listing import CaptionedImage
 from gridlstm.captioning.data.regions import Region, RegionSource
 from gridlstm.captioning.data.regions.region_file import RegionFile
@@ -23,8 +24,7 @@ from gridlstm.captioning.errors import UserError, one_line
 from gridlstm.captioning.prefetch import prefetch
 from gridlstm.captioning.progress import logger, progress_bar
 
-# A CPU is fastest while a batch's activations stay in its cache.
-_BATCH_SIZES = {"cpu": 4, "cuda": 64}
+_FEATURE_FILES_A_BATCH = 64
 _Loaded = TypeVar("_Loaded")
 
 
@@ -61,6 +61,8 @@ def prepare(
             splits.setdefault(str(image.split), []).append(selection.folder / image.file)
         regions.check_covers(splits)
     backbone = Backbone(backbone_name, device, options=backbone_options)
+    if regions and regions.decoded_side > (backbone.spec.decoded_side or 0):
+        backbone.spec = dataclasses.replace(backbone.spec, decoded_side=regions.decoded_side)
     weights = backbone.module.state_dict() if backbone.spec.weights_sha256 else None
     region_spec = regions.spec if regions else None
     plan = [vars(image) for image in selection.images]
@@ -71,7 +73,7 @@ def prepare(
         copied_bytes = sum(embedded[i.file].size for i in remaining if i.file in embedded)
         copied_bytes += sum(tensor.nbytes for tensor in (weights or {}).values())
         writer.check_space(len(remaining), backbone.feature_shape(), copied_bytes)
-        batch_size = batch_size or _batch_size(device)
+        batch_size = batch_size or backbone.batch_size
         _extract_features(selection, backbone, regions, writer, workers, batch_size)
         writer.finish(selection.skipped, weights)
     return Data(out)
@@ -100,13 +102,11 @@ def prepare_features(
     stats = ((image, (selection.folder / image.file).stat()) for image in selection.images)
     plan = [(vars(image), source.st_size, source.st_mtime_ns) for image, source in stats]
     with DataWriter(out, None, selection.folder, None, plan) as writer:
-        _write_remaining(selection, writer, read, list, workers, batch_size or _BATCH_SIZES["cuda"])
+        _write_remaining(
+            selection, writer, read, list, workers, batch_size or _FEATURE_FILES_A_BATCH
+        )
         writer.finish(selection.skipped)
     return Data(out)
-
-
-def _batch_size(device: torch.device) -> int:
-    return _BATCH_SIZES.get(device.type, _BATCH_SIZES["cuda"])
 
 
 def _extract_features(
@@ -122,12 +122,12 @@ def _extract_features(
 
     def decode(image: CaptionedImage, source: Path | EmbeddedImage) -> _DecodedImage | UserError:
         try:
-            picture = load_image(source)
+            picture = load_image(source, backbone.spec.decoded_side)
         except UserError as error:
             return error
         path = selection.folder / image.file
         image_regions = regions.regions(picture, path, preprocessing) if regions else []
-        size = picture.height, picture.width
+        size = full_size(picture)
         content = source.read() if isinstance(source, EmbeddedImage) else b""
         identity = sha256_of_image(source), fingerprint(picture)
         pixels = preprocessing.apply(picture)

@@ -4,9 +4,7 @@ A fingerprint is ImageHash's perceptual hash, which sees shapes and no colours, 
 of a 4x4 grid. docs/data.md has the measurements behind the two bounds.
 """
 
-import contextlib
 import functools
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -67,15 +65,8 @@ def _faint_pattern() -> np.ndarray:
 
 def identify(source: Path | EmbeddedImage) -> ImageIdentity:
     """Computes an image's digest and fingerprint. A JPEG is decoded at a fraction of its size."""
-    with (
-        contextlib.suppress(Exception),  # `load_image` says what is wrong with it
-        Image.open(
-            io.BytesIO(source.read()) if isinstance(source, EmbeddedImage) else source
-        ) as jpeg,
-    ):
-        if jpeg.draft(None, (4 * _THUMBNAIL_SIDE,) * 2):
-            return ImageIdentity(sha256_of_image(source), fingerprint(load_image(jpeg)))
-    return ImageIdentity(sha256_of_image(source), fingerprint(load_image(source)))
+    picture = load_image(source, 4 * _THUMBNAIL_SIDE)
+    return ImageIdentity(sha256_of_image(source), fingerprint(picture))
 
 
 def group_twins(images: Sequence[ImageIdentity]) -> list[int]:

@@ -15,6 +15,7 @@ from gridlstm.captioning.evaluation.grounding import mean_grounding
 from gridlstm.captioning.evaluation.held_out import HeldOut
 from gridlstm.captioning.evaluation.instances import BoxedImage, read_instances
 from gridlstm.captioning.evaluation.localization import Match, find_matches, localize
+from gridlstm.captioning.evaluation.synonyms import COCO_SYNONYMS, covers_any, read_synonyms
 from gridlstm.captioning.files import write_json
 from gridlstm.captioning.inference.captioner import Captioner
 from gridlstm.captioning.inference.words import Explanation
@@ -37,6 +38,7 @@ def analyze(
     out: Path,
     instances: Sequence[Path] = (),
     beam: int | None = None,
+    synonyms: Path | None = None,
 ) -> str:
     """Writes the plots and their data for these images' captions, and returns a summary."""
     config, folder = captioner.model.config, captioner.run.folder
@@ -49,8 +51,16 @@ def analyze(
         )
     if instances and captioner.run.backbone is None:
         raise UserError(f"--instances needs photographs, and {folder} reads your own features")
+    if synonyms and not instances:
+        raise UserError("--synonyms needs --instances")
     rows, conditions = held_out
+    names = read_synonyms(synonyms or COCO_SYNONYMS)
     boxed = _boxes_by_row(data, instances, rows) if instances else {}
+    categories = sorted({category for image in boxed.values() for category in image.boxes})
+    if synonyms and not covers_any(names, categories):
+        raise UserError(
+            f"no line of {synonyms} starts with a category of --instances: {format_few(categories)}"
+        )
     # Thresholds that were fitted to the measured images would flatter them.
     fitting_split = "train" if conditions.split == "val" else "val"
     fitting_rows = [row for row in data.split(fitting_split) if row in boxed]
@@ -65,7 +75,7 @@ def analyze(
     with progress_bar("Boxes", len(boxes)) as advance:
         for row, true_boxes in boxes.items():
             words = explained[row].words
-            matches[row] = list(find_matches(words, true_boxes, captioner.run.preprocessing))
+            matches[row] = list(find_matches(words, true_boxes, captioner.run.preprocessing, names))
             advance(1)
 
     summary = [str(conditions)]

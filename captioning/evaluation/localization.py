@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.boxes import Box
-from gridlstm.captioning.data.vocabulary import tokenize
+from gridlstm.captioning.evaluation.synonyms import Synonyms, naming_words
 from gridlstm.captioning.inference.words import Word
 
 THRESHOLDS = np.arange(1, 20) / 20
@@ -63,15 +63,18 @@ def _best_overlaps(boxes: ArrayLike, true_boxes: Sequence[Box]) -> np.ndarray:
 
 
 def find_matches(
-    words: Sequence[Word], true_boxes: Mapping[str, Sequence[Box]], preprocessing: Preprocessing
+    words: Sequence[Word],
+    true_boxes: Mapping[str, Sequence[Box]],
+    preprocessing: Preprocessing,
+    synonyms: Synonyms,
 ) -> Iterator[Match]:
     """Yields a Match for each category of an image that its caption names, by any of its words."""
+    caption = [word.word for word in words]
     for category, boxes in true_boxes.items():
-        name_words = tokenize(category)
         overlaps = [
-            _best_overlaps(attended_boxes(word.attention, preprocessing), boxes)
-            for word in words
-            if word.word.lower() in name_words and word.attention is not None
+            _best_overlaps(attended_boxes(attention, preprocessing), boxes)
+            for place in naming_words(caption, category, synonyms)
+            if (attention := words[place].attention) is not None
         ]
         if overlaps:
             whole_image = _best_overlaps([(0, 0, 1, 1)], boxes).item()

@@ -15,16 +15,17 @@ from torch import Tensor
 from gridlstm import resolve_backend
 from gridlstm.captioning.backbone.features import Backbone
 from gridlstm.captioning.data.dataset import Data
-from gridlstm.captioning.data.feature_files import FeatureSource, shapes_compatible
-from gridlstm.captioning.data.images import ImageSource, load_image
+from gridlstm.captioning.data.feature_files import shapes_compatible
 from gridlstm.captioning.data.regions import Region
 from gridlstm.captioning.devices import choose_device
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import StrPath
-from gridlstm.captioning.inference.inputs import MAX_BATCH_IMAGES, Encoder, View
+from gridlstm.captioning.inference.inputs import Encoder
+from gridlstm.captioning.inference.reading import Source, search_images
 from gridlstm.captioning.inference.search import (
     DecodingOptions,
     Member,
+    Sampling,
     Search,
     first_with_attention,
 )
@@ -37,7 +38,6 @@ from gridlstm.captioning.runs.run import Run
 from gridlstm.captioning.runs.weights import is_finetuned, load_model
 from gridlstm.models import CaptioningModel
 
-Source = ImageSource | FeatureSource
 _Result = TypeVar("_Result")
 
 
@@ -45,8 +45,9 @@ class Captioner:
     """Captions images with a trained model. `Captioner.load` opens one from disk.
 
     In an ensemble, `run`, `model` and the decoding settings are those of the first run. An image is
-    a path or a PIL image. For a run that was trained on your own features, it is a file or an array
-    of those.
+    a path, a PIL image, or an array or tensor of pixels: (H,W,C) or (C,H,W), from 0 to 255 or from
+    0 to 1. One with four axes is a batch. For a run that was trained on your own features, an image
+    is a file or an array of those.
 
     Args:
         run: the folder's vocabulary, backbone and decoding settings.
@@ -77,14 +78,18 @@ class Captioner:
         regions: StrPath | None = None,
         length_penalty: float | None = None,
         max_words: int | None = None,
+        no_repeat_ngram: int | None = None,
         temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int = 0,
         model_class: ModelClasses = None,
     ) -> "Captioner":
-        """Opens a RUN folder, or several as an ensemble.
+        """Opens a run, or several as an ensemble.
 
         Args:
-            run: a folder from `gridlstm train`, or several with one vocabulary.
+            run: a folder from `gridlstm train`, or "owner/name" on the Hugging Face hub; or several
+                with one vocabulary.
             device: by default the GPU, if there is one.
             backend: "auto", or one that `gridlstm doctor` lists.
             regions: a file of regions or "detect", for a model that reads them; by default the
@@ -92,10 +97,20 @@ class Captioner:
             length_penalty: ranks captions by log-probability / length ** this; by default the
                 run's.
             max_words: cuts a caption that has not ended by then; by default the run's.
+            no_repeat_ngram: no sequence of so many words comes twice in a caption, and 0 lifts that
+                rule; by default the run's.
             temperature: draws captions at random, in place of beam search.
+            top_k: draws each word among so many of the likeliest.
+            top_p: draws each word among the likeliest that together have this probability.
             seed: the random seed of those draws.
             model_class: the class, or a list of classes, for runs with a model of your own.
         """
+        sampling = None
+        if (temperature, top_k, top_p) != (None, None, None):
+            generator = torch.Generator().manual_seed(seed % 2**64)
+            sampling = Sampling(
+                1.0 if temperature is None else temperature, top_k, top_p, generator
+            )
         runs = _open_runs([run] if isinstance(run, str | os.PathLike) else run, model_class)
         device = choose_device(device, backend)
         resolve_backend(backend, device)
@@ -111,8 +126,7 @@ class Captioner:
 
         captioner = cls(members[0].run, members[0].model)
         captioner._members = members
-        generator = torch.Generator().manual_seed(seed % 2**64)
-        captioner._options = DecodingOptions(length_penalty, max_words, temperature, generator)
+        captioner._options = DecodingOptions(length_penalty, max_words, no_repeat_ngram, sampling)
         return captioner
 
     @classmethod
@@ -183,13 +197,10 @@ class Captioner:
         """Returns the settings that decide the captions, by name."""
         options = self._options
         settings = dataclasses.asdict(options.config(self.run, beam))
-        if options.temperature is None or options.generator is None:
+        if options.sampling is None:
             return settings
         del settings["beam"], settings["length_penalty"]
-        return {
-            "temperature": options.temperature,
-            "seed": options.generator.initial_seed(),
-        } | settings
+        return options.sampling.settings() | settings
 
     @property
     def attending_run(self) -> Run | None:
@@ -198,14 +209,18 @@ class Captioner:
         return member.run if member else None
 
     def caption(self, images: Source | Iterable[Source], beam: int | None = None) -> list[str]:
-        """Returns one caption for each path or PIL image. `beam` defaults to the run's."""
-        return [_raise_if_error(result).caption for result in self.describe(_as_list(images), beam)]
+        """Returns one caption for each image. `beam` defaults to the run's."""
+        return [
+            _raise_if_error(result).caption for result in self.describe(self._as_list(images), beam)
+        ]
 
     def explain(
         self, images: Source | Iterable[Source], beam: int | None = None
     ) -> list[Explanation]:
         """Captions images, with each word's attention map and visual grounding probability."""
-        return [_raise_if_error(result) for result in self.explain_each(_as_list(images), beam)]
+        return [
+            _raise_if_error(result) for result in self.explain_each(self._as_list(images), beam)
+        ]
 
     def describe(
         self, images: Sequence[Source], beam: int | None = None
@@ -225,7 +240,7 @@ class Captioner:
         self, images: Source | Iterable[Source], count: int, beam: int | None = None
     ) -> list[list[Caption]]:
         """Returns each image's `count` best captions, best first. The run's beam widens to that."""
-        rankings = self.rank_each(_as_list(images), count, beam)
+        rankings = self.rank_each(self._as_list(images), count, beam)
         return [list(map(_as_caption, _raise_if_error(result))) for result in rankings]
 
     def rank_each(
@@ -235,7 +250,7 @@ class Captioner:
 
         Their words have attention only with `attend`.
         """
-        return _search_images(Search(self._members, self._options, beam, attend, count), images)
+        return search_images(Search(self._members, self._options, beam, attend, count), images)
 
     def decode(
         self,
@@ -293,6 +308,12 @@ class Captioner:
         """Returns what `explain` gives, for prepared images."""
         return list(self._search_rows(self._make_search(beam, attend=True), data, rows))
 
+    def _as_list(self, images: Source | Iterable[Source]) -> list[Source]:
+        if isinstance(images, np.ndarray | Tensor):
+            is_batch = self.run.backbone is not None and images.ndim == 4
+            return list(images) if is_batch else [images]
+        return [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
+
     def _make_search(self, beam: int | None, attend: bool = False) -> Search:
         return Search(self._members, self._options, beam, attend)
 
@@ -311,7 +332,7 @@ class Captioner:
 
 def _open_runs(folders: Iterable[StrPath], model_class: ModelClasses) -> list[Run]:
     """Opens runs, and refuses those that cannot form an ensemble."""
-    runs = [Run.open(folder, model_class) for folder in folders]
+    runs = [Run.open(sharing.locate(folder), model_class) for folder in folders]
     if not runs:
         raise UserError("an ensemble needs at least one run")
     for given_class in own_models.checked_classes(model_class):
@@ -336,40 +357,8 @@ def _open_runs(folders: Iterable[StrPath], model_class: ModelClasses) -> list[Ru
     return runs
 
 
-def _search_images(
-    search: Search, images: Sequence[Source]
-) -> Iterator[list[Explanation] | UserError]:
-    """Yields each image's ranked captions, or its UserError, reading a batch at a time."""
-
-    def views_of(image: Any) -> dict[Encoder, View] | UserError:
-        try:
-            if search.encoders[0].run.backbone is None:
-                return {encoder: encoder.features_view(image) for encoder in search.encoders}
-            photograph = load_image(image)
-        except UserError as error:
-            return error
-        return {encoder: encoder.view(photograph, image) for encoder in search.encoders}
-
-    size = min(search.batch_size, MAX_BATCH_IMAGES)
-    for start in range(0, len(images), size):
-        loaded = [views_of(image) for image in images[start : start + size]]
-        rankings: list[list[Explanation]] = []
-        if views := [item for item in loaded if not isinstance(item, UserError)]:
-            batch = {
-                encoder: encoder.from_views([view[encoder] for view in views])
-                for encoder in search.encoders
-            }
-            rankings = search.ranked(batch)
-        yield from (item if isinstance(item, UserError) else rankings.pop(0) for item in loaded)
-
-
 def _as_caption(explanation: Explanation) -> Caption:
     return Caption(explanation.caption, explanation.log_probability, explanation.cut)
-
-
-def _as_list(images: Source | Iterable[Source]) -> list[Source]:
-    single = isinstance(images, str | os.PathLike | Image.Image | np.ndarray | Tensor)
-    return [images] if single else list(images)  # type: ignore[list-item, arg-type]
 
 
 def _raise_if_error(result: _Result | UserError) -> _Result:

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -31,7 +32,6 @@ from gridlstm.captioning.runs.run import Run
 from gridlstm.captioning.runs.weights import load_backbone
 from gridlstm.models import RegionTexts
 
-MAX_BATCH_IMAGES = 16
 _Spec = TypeVar("_Spec", BackboneSpec, RegionSpec)
 
 
@@ -52,7 +52,7 @@ class View(NamedTuple):
 def _is_known_to_be_same(first: _Spec | None, second: _Spec | None) -> bool:
     """Tells whether two specs name one network. Each run has its own copy, so digests decide."""
     if first and second and first.sha256 and second.sha256:
-        return first.same_as(second)
+        return first.same_as(second) and first.precision == second.precision
     return first == second
 
 
@@ -94,11 +94,18 @@ class Encoder:
         with torch.random.fork_rng(devices=[]):
             return open_regions(self._regions, self.device, stored=self.run.region_spec)
 
+    def decoded_side(self) -> int | None:
+        """Returns the least side to decode a large JPEG at, or None. It loads any detector."""
+        for_regions = self.region_source.decoded_side if self.region_source else 0
+        side = self.run.backbone.decoded_side if self.run.backbone else None
+        return side and max(side, for_regions)
+
     def view(self, photograph: Image.Image, source: ImageSource) -> View:
         """Preprocesses `photograph`, which `load_image` made of `source`, and finds its regions."""
         preprocessing, regions = self.run.preprocessing, []
         if self.region_source:
-            file = getattr(source, "filename", None) if isinstance(source, Image.Image) else source
+            is_path = isinstance(source, str | os.PathLike)
+            file: Any = source if is_path else getattr(source, "filename", None)
             if not self.region_source.covers(file):
                 name, image = self.region_source.spec.name, file or "an image without a file"
                 logger.warning(one_line(f"{name} does not list {image}: it has no regions"))
@@ -118,7 +125,7 @@ class Encoder:
 
     def from_views(self, views: Sequence[View]) -> Inputs:
         arrays, regions = zip(*views, strict=True)
-        features = self.backbone(arrays) if self.run.backbone else stack_features(arrays)
+        features = self._features(arrays) if self.run.backbone else stack_features(arrays)
         return self.from_features(features, regions)
 
     def from_rows(self, data: Data, rows: Sequence[int]) -> Inputs:
@@ -143,19 +150,27 @@ class Encoder:
         return Inputs(features.to(self.device), RegionTexts.pack(texts, self.device))
 
     def _recompute(self, data: Data, rows: Sequence[int]) -> Tensor:
+        side = self.run.backbone.decoded_side if self.run.backbone else None
+
         def pixels(row: int) -> np.ndarray:
             try:
-                return self.run.preprocessing.apply(data.image(row))
+                return self.run.preprocessing.apply(data.image(row, side))
             except UserError as error:
                 raise UserError(
                     f"{error}. The photographs are needed, since the cached features are not from "
                     f"the CNN of {self.run.folder}. If they are elsewhere, give --images"
                 ) from error
 
-        size = MAX_BATCH_IMAGES
-        with contextlib.closing(prefetch(pixels, rows, torch.get_num_threads(), size)) as images:
-            batches = (list(itertools.islice(images, size)) for _ in range(0, len(rows), size))
-            return torch.cat([self.backbone(batch) for batch in batches])
+        threads, ahead = torch.get_num_threads(), self.backbone.batch_size
+        with contextlib.closing(prefetch(pixels, rows, threads, ahead)) as images:
+            return self._features(images)
+
+    def _features(self, images: Iterable[np.ndarray]) -> Tensor:
+        """Runs the backbone on preprocessed images, as many at a time as `prepare` does."""
+        remaining, features = iter(images), []
+        while batch := list(itertools.islice(remaining, self.backbone.batch_size)):
+            features.append(self.backbone(batch))
+        return torch.cat(features)
 
     def _stored_regions(self, data: Data, row: int) -> list[Region]:
         window = self.run.preprocessing.window

@@ -1,7 +1,6 @@
 """Finds the captions of a batch, by beam search or by sampling, with one model or several."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from gridlstm.models import CaptioningModel, Ensemble, attention_maps, sample
 from gridlstm.models.beam_search import best_captions
 from gridlstm.models.config import DecodingConfig
 from gridlstm.models.decoding import Hypothesis, NotANumberError
+from gridlstm.models.sampling import check_sampling
 
 _MAX_BATCH_CAPTIONS = 128  # images times beams
 _LIMITS = {"beam": 1000, "max_words": 1000}
@@ -33,25 +33,44 @@ class Member(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class Sampling:
+    """Holds the settings by which words are drawn at random, in place of beam search."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    generator: torch.Generator
+
+    def __post_init__(self) -> None:
+        try:
+            check_sampling(self.temperature, self.top_k, self.top_p)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+
+    def settings(self) -> dict[str, float]:
+        """Returns the settings that were given, with the seed, by name."""
+        values = vars(self) | {"generator": None, "seed": self.generator.initial_seed()}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+@dataclasses.dataclass(frozen=True)
 class DecodingOptions:
     """Overrides a run's own decoding settings."""
 
     length_penalty: float | None = None
     max_words: int | None = None
-    temperature: float | None = None  # None for beam search
-    generator: torch.Generator | None = None
+    no_repeat_ngram: int | None = None
+    sampling: Sampling | None = None  # None for beam search
 
     def config(self, run: Run, beam: int | None, n_best: int = 1) -> DecodingConfig:
         """Returns the checked settings. The run's beam widens to `n_best`, but not a given one."""
         if not 1 <= n_best <= _LIMITS["beam"]:
             raise UserError(f"n_best must be from 1 to {_LIMITS['beam']:,}; got {n_best:,}")
-        if self.temperature is not None:
-            if not 0 <= self.temperature < math.inf:
-                raise UserError(f"temperature must be at least 0; got {self.temperature}")
+        if self.sampling:
             if beam is not None or self.length_penalty is not None:
                 raise UserError("sampling replaces beam search: give no beam or length penalty")
             if n_best > 1:
-                raise UserError("the best captions come from beam search: give no temperature")
+                raise UserError("the best captions come from beam search, and not from sampling")
             beam = 1
         elif beam is None:
             beam = max(run.recipe.decoding.beam, n_best)
@@ -61,6 +80,7 @@ class DecodingOptions:
             "beam": beam,
             "length_penalty": self.length_penalty,
             "max_words": self.max_words,
+            "no_repeat_ngram": self.no_repeat_ngram,
         }
         try:
             changes = {name: value for name, value in overrides.items() if value is not None}
@@ -145,10 +165,9 @@ class Search:
             if len(models) > 1
             else (models[0], features[0], self._config, regions[0])
         )
-        temperature, generator = self._options.temperature, self._options.generator
         try:
-            if temperature is None:
-                return best_captions(*arguments, count=self._n_best)
-            return sample(*arguments, temperature=temperature, generator=generator)
+            if sampling := self._options.sampling:
+                return sample(*arguments, **vars(sampling))
+            return best_captions(*arguments, count=self._n_best)
         except NotANumberError as error:
             raise _BrokenWeightsError(str(error)) from error

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from gridlstm.captioning.backbone.spec import BackboneSpec
 from gridlstm.captioning.data.regions import DETECT, RegionSpec
 from gridlstm.captioning.errors import UserError, short_message
 from gridlstm.captioning.files import StrPath
+from gridlstm.captioning.pretrained.spec import HF
 from gridlstm.captioning.runs import weights
 from gridlstm.captioning.runs.model_card import CardFacts, model_card
 from gridlstm.captioning.runs.run import BEST, Run
@@ -28,6 +30,9 @@ _OPTIONAL_FILES = [
     for kind in _DOWNLOAD_PATTERNS
 ]
 _OPTIONAL_FILES.append(weights.BACKBONE_WEIGHTS)
+_HUB_NAME = re.compile(
+    rf"(?P<prefix>{HF})?(?P<name>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII
+)
 _Spec = TypeVar("_Spec", BackboneSpec, RegionSpec)
 
 
@@ -71,10 +76,26 @@ def _bundle_without_origin(spec: _Spec, folder: Path) -> _Spec:
     return dataclasses.replace(spec.bundled_into(folder), origin=None)
 
 
+def locate(run: StrPath) -> Path:
+    """Returns a run's folder. Text of the form [hf:]owner/name[@revision] may name one on the hub.
+
+    A path such as runs/mine has that form too. If `runs` is on the disk, it is taken for a path, so
+    that a mistyped one is not sent to the hub.
+    """
+    match = _HUB_NAME.fullmatch(run) if isinstance(run, str) else None
+    if match is None or (not match["prefix"] and Path(match["owner"]).exists()):
+        return Path(run)
+    return _download(match["name"], match["revision"], None)
+
+
 def fetch(name: StrPath, revision: str | None, token: str | None) -> Path:
     """Returns a local folder as it is, or else downloads that model from the hub."""
     if not isinstance(name, str) or Path(name).is_dir():
         return Path(name)
+    return _download(name, revision, token)
+
+
+def _download(name: str, revision: str | None, token: str | None) -> Path:
     with _reporting_hub_errors(f"there is no folder {name}, and the hub did not give such a model"):
         return Path(
             huggingface_hub.snapshot_download(

@@ -25,7 +25,9 @@ class Objective(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.backbone = model, backbone
-        self._config, self._decoding, self._corpus = recipe.training, recipe.decoding, corpus
+        self._config, self._corpus = recipe.training, corpus
+        # Self-critical samples may repeat themselves, so that the reward teaches them not to.
+        self._decoding = dataclasses.replace(recipe.decoding, no_repeat_ngram=0)
 
     @functools.cached_property
     def _cider(self) -> Cider:

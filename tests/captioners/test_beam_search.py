@@ -1,6 +1,7 @@
 """Beam search, against greedy and exhaustive search on the training path."""
 
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from gridlstm.models import PackedCaptions, beam_search
 from gridlstm.models.beam_search import best_captions
 from gridlstm.models.config import DecodingConfig
 from gridlstm.models.tokens import END, START, UNKNOWN
-from support.tiny_models import tiny_features, tiny_model, unpacked
+from support.tiny_models import repeats, tiny_features, tiny_model, unpacked
 
 WORDS = (3, 4, 5)
 seeds = pytest.mark.parametrize("seed", range(3))
@@ -100,6 +101,32 @@ def test_the_best_captions_are_those_of_exhaustive_search(penalty):
         scored = [(c, t[range(len(t)), [*c, END]].sum().item()) for c, t in tables]
         scored.sort(key=lambda pair: -pair[1] / (len(pair[0]) + 1) ** penalty)
         assert found == [(words, pytest.approx(score), True) for words, score in scored[:7]]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_without_repeats_it_finds_what_exhaustive_search_finds(size):
+    model, features = varied(0, 4)
+    captions = (list(c) for n in range(1, 6) for c in itertools.product(WORDS, repeat=n))
+    allowed = [caption for caption in captions if not repeats(caption, size)]
+    free = DecodingConfig(beam=1000, min_words=1, max_words=5, length_penalty=2.0)
+    ranked = best_captions(model, features, replace(free, no_repeat_ngram=size), count=15)
+    for image, found in zip(features, ranked, strict=True):
+        tables = zip(allowed, log_probabilities(model, image, allowed), strict=True)
+        scored = [(c, t[range(len(t)), [*c, END]].sum().item()) for c, t in tables]
+        scored.sort(key=lambda pair: -pair[1] / (len(pair[0]) + 1) ** 2)
+        assert found == [(words, pytest.approx(score), True) for words, score in scored[:15]]
+    assert ranked != best_captions(model, features, free, count=15)
+
+
+def test_no_caption_repeats_itself_as_images_leave_a_narrow_beam():
+    config, lengths = DecodingConfig(beam=3, max_words=9, no_repeat_ngram=2), set()
+    for seed in range(6):
+        model, features = varied(seed, 6)
+        for image, found in zip(features, beam_search(model, features, config), strict=True):
+            assert not repeats(found.words, 2)
+            assert found.words == beam_search(model, image[None], config)[0].words
+            lengths.add(len(found.words))
+    assert len(lengths) >= 3
 
 
 def test_a_narrow_beam_gives_as_many_different_captions_with_the_cut_ones_last():

@@ -8,10 +8,11 @@ import torch
 
 from gridlstm.models import beam_search, sample
 from gridlstm.models.config import DecodingConfig
-from gridlstm.models.sampling import draw
+from gridlstm.models.sampling import keep_likeliest
 from gridlstm.models.tokens import END, START, UNKNOWN
 from support.tiny_models import (
     FULL_MODEL,
+    repeats,
     tiny_features,
     tiny_model,
     tiny_regions,
@@ -59,6 +60,49 @@ def test_words_come_as_often_as_the_model_says(temperature):
     assert [seen[word] / count for word in (3, 4, 5)] == pytest.approx(wanted, abs=four_deviations)
 
 
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "kept"),
+    [
+        (1.0, 2, None, [1, 3]),
+        (1.0, 99, 1.0, [0, 1, 3, 4]),
+        (1.0, None, 0.49, [3]),
+        (1.0, None, 0.51, [1, 3]),
+        (1.0, None, 0.81, [0, 1, 3]),
+        (1.0, None, 1e-300, [3]),
+        (1.0, 2, 0.6, [3]),  # 0.5 is 0.625 of the two that top_k leaves
+        (0.5, None, 0.6, [3]),  # squared, it is 0.685 of all
+        (1e-300, None, 0.99, [3]),
+        (1e300, None, 0.7, [0, 1, 3]),
+    ],
+)
+def test_top_k_and_top_p_keep_the_likeliest_words(temperature, top_k, top_p, kept):
+    log_p = torch.tensor([0.15, 0.3, 0.0, 0.5, 0.05]).log()
+    left = keep_likeliest(log_p, temperature, top_k, top_p)
+    assert left.isfinite().nonzero()[:, 0].tolist() == kept
+    assert torch.equal(left[kept], log_p[kept])
+
+
+@pytest.mark.parametrize("narrowest", [{"top_k": 1}, {"top_p": 1e-6}])
+def test_the_narrowest_sampling_is_greedy_and_keeps_the_models_probabilities(narrowest):
+    model, features = tiny_model(), tiny_features(6)
+    greedy = sample(model, features, CONFIG, temperature=0)
+    assert sample(model, features, CONFIG, **narrowest) == greedy != sample(model, features, CONFIG)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_samples_are_all_the_captions_that_repeat_no_ngram(size):
+    config = DecodingConfig(min_words=2, max_words=5, no_repeat_ngram=size)
+    (drawn,) = sample(tiny_model(words=5), tiny_features(1), config, count=3000, temperature=99)
+    captions = (c for n in range(2, 6) for c in itertools.product((3, 4), repeat=n))
+    assert {tuple(found.words) for found in drawn} == {c for c in captions if not repeats(c, size)}
+
+
+def test_a_sample_ends_when_no_word_is_allowed():
+    config = DecodingConfig(min_words=4, no_repeat_ngram=1)
+    ((found,),) = sample(tiny_model(words=5), tiny_features(1), config)
+    assert (sorted(found.words), found.log_probability) == ([3, 4], -torch.inf)
+
+
 def test_a_generator_decides_the_captions_and_leaves_the_global_one_alone():
     model, features = tiny_model(), tiny_features(2)
     before = torch.get_rng_state()
@@ -80,7 +124,12 @@ def test_bad_arguments_and_no_images():
     model = tiny_model()
     assert sample(model, tiny_features(0), CONFIG) == []
     with pytest.raises(ValueError, match="temperature must be at least 0"):
-        draw(torch.zeros(3), -1.0)
+        sample(model, tiny_features(1), CONFIG, temperature=-1.0)
+    with pytest.raises(ValueError, match="top_k must be at least 1"):
+        sample(model, tiny_features(1), CONFIG, top_k=0)
+    for top_p in (0.0, 1.5, torch.nan):
+        with pytest.raises(ValueError, match="top_p must be above 0 and at most 1"):
+            sample(model, tiny_features(1), CONFIG, top_p=top_p)
     with pytest.raises(ValueError, match="count must be at least 1"):
         sample(model, tiny_features(1), CONFIG, count=0)
     with pytest.raises(ValueError, match="NaN"):

@@ -20,7 +20,7 @@ from gridlstm.models import PackedCaptions
 from gridlstm.models.config import TextConfig
 from gridlstm.models.decoding import NotANumberError
 from gridlstm.models.tokens import START
-from support.tiny_models import unpacked
+from support.tiny_models import repeats, unpacked
 from support.untrained import untrained_run
 
 WITH_REGIONS = "bigrid-full"
@@ -118,6 +118,34 @@ def test_sampling_follows_its_seed(cli, evaluated, run, files):
     assert torch.equal(torch.get_rng_state(), before)
     cli("caption", run, *files, "--sample", "--beam", 2).assert_refused("replaces beam search")
     cli("caption", run, *files, "--temperature", "nan").assert_refused("temperature")
+
+
+def test_top_k_and_top_p_imply_sampling(cli, evaluated, run, files):
+    def said(*flags):
+        return column(cli("caption", run, *files, *flags, "--json"), "caption")
+
+    assert said("--top-k", 1) == said("--top-p", 1e-6) == said("--beam", 1)
+    assert said("--top-p", 1) == said("--sample")
+    assert evaluated(run, "--top-k", 3, "--top-p", 0.9) == said("--top-k", 3, "--top-p", 0.9)
+    settings = Captioner.load(run, top_k=3, seed=5).decoding()
+    assert settings.items() >= {"temperature": 1.0, "top_k": 3, "seed": 5}.items()
+    assert not settings.keys() & {"top_p", "beam"}
+    cli("caption", run, *files, "--top-k", 0).assert_refused("top_k must be at least 1")
+    cli("caption", run, *files, "--top-p", 90).assert_refused("top_p must be above 0")
+    cli("caption", run, *files, "--top-k", 3, "--beam", 2).assert_refused("replaces beam search")
+
+
+def test_repeats_can_be_blocked(cli, evaluated, data, files, tmp_path):
+    run = untrained_run(tmp_path / "run", data)
+    free, blocked = (
+        column(cli("caption", run, *files, "--no-repeat-ngram", size, "--json"), "caption")
+        for size in (0, 1)
+    )
+    assert free == Captioner.load(run).caption(files)
+    assert any(repeats(caption.split(), 1) for caption in free)
+    assert not any(repeats(caption.split(), 1) for caption in blocked)
+    assert evaluated(run, "--no-repeat-ngram", 1) == blocked
+    cli("caption", run, *files, "--no-repeat-ngram", -1).assert_refused("no_repeat_ngram")
 
 
 def test_a_length_penalty_lengthens_captions(cli, evaluated, run, files):

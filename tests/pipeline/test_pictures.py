@@ -120,7 +120,8 @@ def test_a_category_takes_its_best_word_and_its_best_box():
         "dog": [(0, 0, 1, 1)],
     }
     found = {
-        m.category: (m.overlaps[HALF], m.whole_image) for m in find_matches(words, truths, WHOLE)
+        m.category: (m.overlaps[HALF], m.whole_image)
+        for m in find_matches(words, truths, WHOLE, {})
     }
     assert found == {"teddy bear": pytest.approx((1, 0.5)), "cat": pytest.approx((0.2, 0.25))}
 
@@ -192,11 +193,26 @@ def test_analyze(cli, adaptive, data, tmp_path):
     assert sorted(path.name for path in out.iterdir()) == kept
 
 
+def test_analyze_takes_a_table_of_names(cli, adaptive, data, tmp_path):
+    pytest.importorskip("pycocotools")
+    prepared, table = Data(data), tmp_path / "names.txt"
+    captions = Captioner.load(adaptive).caption(map(prepared.path, prepared.split("test")))
+    word = captions[0].split()[0]
+    instances = write_instances(tmp_path / "i.json", [i.file for i in prepared.images], ["Thing"])
+    start = ("analyze", adaptive, "--out", tmp_path, "--synonyms", table)
+    table.write_text(f"thing, {word}")
+    result = cli(*start, "--instances", instances)
+    assert f"of {sum(word in c.split() for c in captions)} matches in 1 categ" in result.out
+    cli(*start).assert_refused("--synonyms needs --instances")
+    table.write_text(f"{word}, thing")
+    cli(*start, "--instances", instances).assert_refused("no line of", "'Thing'")
+
+
 @pytest.fixture
 def measured(monkeypatch):
     """The true boxes of each image, and the matches that are measured and fitted."""
 
-    def find(words, truths, preprocessing):
+    def find(words, truths, *_):
         seen["boxes"].append(truths)
         return [len(seen["boxes"])]
 

@@ -159,6 +159,23 @@ def test_a_model_goes_to_the_hub_in_private_and_comes_back(run, hub):
     assert hub.downloaded == FILES - {"README.md"}
 
 
+def test_caption_and_evaluate_take_a_name_on_the_hub(
+    cli, run, data, hub, no_java, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Captioner.load(run).push_to_hub("lab/captioner", token=hub.token, private=False)
+    wanted, commit = cli("caption", run, SCENE).out, hub.models["lab/captioner"].main
+    for name in ("lab/captioner", f"lab/captioner@{commit}"):
+        assert cli("caption", name, SCENE).out == wanted
+    scores = cli("evaluate", "lab/captioner", "--data", data, "--json").json()
+    assert scores["CIDEr"] == cli("evaluate", run, "--json").json()["CIDEr"]
+    cli("caption", "lab/absent", SCENE).assert_refused("no folder lab/absent, and the hub")
+
+    (tmp_path / "lab").mkdir()  # now it is a path with a slip, which the hub must not learn
+    cli("caption", "lab/captioner", SCENE).assert_refused("no such folder")
+    assert cli("caption", "hf:lab/captioner", SCENE).out == wanted
+
+
 def test_a_private_push_to_a_public_repository_is_refused(run, hub):
     model = hub.models["lab/captioner"] = Repository(private=False)
     with pytest.raises(UserError, match=r"is public.*private=False"):

@@ -70,3 +70,9 @@ def training_logits(model, features, captions):
     """For each caption, (length + 1, vocabulary)."""
     packed = PackedCaptions.pack(captions)
     return unpacked(packed, model(features, packed, tiny_regions(len(features))))
+
+
+def repeats(words, size):
+    """Whether an n-gram of `size` words comes twice."""
+    ngrams = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
+    return len(set(ngrams)) < len(ngrams)

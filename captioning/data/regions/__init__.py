@@ -9,6 +9,7 @@ from gridlstm.captioning.data.regions.region import DETECT, FILE, Region, Region
 from gridlstm.captioning.data.regions.region_file import RegionFile
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import StrPath
+from gridlstm.captioning.pretrained.precision import choose_precision
 
 __all__ = ["DEFAULT_DETECTOR", "DETECT", "Region", "RegionSource", "RegionSpec", "open_regions"]
 
@@ -21,6 +22,7 @@ def open_regions(
     detector: str | None = None,
     threshold: float | None = None,
     size: int | None = None,
+    precision: str = "auto",
 ) -> RegionSource:
     """Opens the source of regions that `--regions FILE|detect` names.
 
@@ -38,5 +40,8 @@ def open_regions(
         model = model or stored
         size = size or stored.size
     if choice is None or kind == DETECT:
-        return Detector(model or DEFAULT_DETECTOR, threshold, device, size)
+        if not isinstance(model, RegionSpec):
+            settled = choose_precision(precision, device)
+            model = RegionSpec(DETECT, model or DEFAULT_DETECTOR, None, precision=settled)
+        return Detector(model, threshold, device, size)
     return RegionFile(Path(choice), threshold)

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch import nn
 
+from gridlstm.captioning.backbone.preprocessing import side_to_decode
 from gridlstm.captioning.data.regions.region import DETECT, Region, RegionSource, RegionSpec
 from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.files import StrPath
 from gridlstm.captioning.pretrained.hugging_face import load_pretrained
+from gridlstm.captioning.pretrained.precision import computing_in, usable_precision
 from gridlstm.captioning.pretrained.spec import find_model
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
@@ -26,12 +29,12 @@ class Detector(RegionSource):
 
     def __init__(
         self,
-        model: str | RegionSpec,
+        spec: RegionSpec,
         threshold: float | None,
         device: torch.device,
         size: int | None = None,
     ) -> None:
-        """Loads a detector. `model` is a user's name for it, or a stored spec."""
+        """Loads the network that `spec` names, to run with this threshold and input size."""
         threshold = DEFAULT_PROBABILITY if threshold is None else threshold
         if not 0 <= threshold < 1:
             raise UserError(
@@ -39,7 +42,6 @@ class Detector(RegionSource):
             )
         if size is not None and not _MIN_SIZE <= size <= _MAX_SIZE:
             raise UserError(f"--detector-size must be from {_MIN_SIZE} to {_MAX_SIZE}; got {size}")
-        spec = RegionSpec(DETECT, model, threshold) if isinstance(model, str) else model
         spec.check(files := find_model(spec.name, spec.revision, with_classes=True))
         self._processor, self._model, missing = load_pretrained(
             files, "MODEL_FOR_OBJECT_DETECTION_MAPPING", "detector"
@@ -47,9 +49,18 @@ class Detector(RegionSource):
         if missing:
             raise UserError(f"{files} is no trained detector: it lacks {missing[0]}")
         digest = spec.sha256 or files.sha256()
-        self.spec = RegionSpec(DETECT, str(files), threshold, size, files.revision, digest)
-        self._device = device
-        self._model.eval().to(device)
+        self.spec = RegionSpec(
+            DETECT, str(files), threshold, size, files.revision, digest, precision=spec.precision
+        )
+        default_size = dict(self._processor.size)
+        own_side = default_size.get("shortest_edge") or max(filter(None, default_size.values()))
+        self.decoded_side = side_to_decode(size or own_side)
+        self._device, self._precision = device, usable_precision(spec.precision, device)
+        self._model.eval().to(device, memory_format=torch.channels_last)
+        if self._precision == "bfloat16":  # or autocast would convert the weights for each image
+            for layer in self._model.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    layer.bfloat16()
         # `prepare` calls from its workers, and one call fills the cores.
         self._lock = threading.Lock()
 
@@ -60,8 +71,9 @@ class Detector(RegionSource):
         image = image.resize((max(image.width, minimum), max(image.height, minimum)))
         # One at a time: padding to a batch's size would make results depend on the neighbours.
         inputs = self._processor(images=image, return_tensors="pt", **self._size_options(image))
-        with self._lock:
+        with self._lock, computing_in(self._precision, self._device):
             outputs = self._model(**inputs.to(self._device))
+        outputs.logits, outputs.pred_boxes = outputs.logits.float(), outputs.pred_boxes.float()
         (detections,) = self._processor.post_process_object_detection(outputs, self.spec.threshold)
         names = self._model.config.id2label
         columns = (detections[key].tolist() for key in ("labels", "boxes", "scores"))

@@ -11,6 +11,7 @@ from PIL import Image
 from gridlstm.captioning.backbone.preprocessing import Preprocessing
 from gridlstm.captioning.boxes import Box, box_within
 from gridlstm.captioning.files import StrPath
+from gridlstm.captioning.pretrained.precision import Precision
 from gridlstm.captioning.pretrained.spec import PretrainedSpec
 
 DETECT: Final = "detect"
@@ -45,6 +46,7 @@ class RegionSpec(PretrainedSpec):
     revision: str | None = None
     sha256: str | None = None
     origin: str | None = None
+    precision: Precision = "float32"  # a detector's
 
     @property
     def folder(self) -> Path | None:
@@ -75,6 +77,7 @@ class RegionSource(abc.ABC):
     """Supplies the regions of images, from a file or a detector."""
 
     spec: RegionSpec
+    decoded_side: int = 0  # it needs a photograph decoded with at least this shorter side
 
     def regions(
         self, image: Image.Image, file: StrPath | None, preprocessing: Preprocessing
