@@ -197,6 +197,14 @@ def nano_lines(row):
     yield {"step": row["row"], "images/s": layer, "with the sweep": sweep}
 
 
+def pipeline_lines(row):
+    """Gives each command's images a second, and their share of the bare backbone's."""
+    speeds = {name: 1e3 * row["images"] / median(c) for name, c in row["contenders"].items()}
+    bare = speeds.pop("bare")
+    shares = {name: f"{speed:.0f} ({speed / bare:.0%})" for name, speed in speeds.items()}
+    yield {"backbone, photographs": row["row"], "bare": f"{bare:.0f}"} | shares
+
+
 # A table's name, the rows that it is made from, and their lines.
 TABLES = {
     "ops": ("ops", op_lines),
@@ -204,6 +212,7 @@ TABLES = {
     "baselines": ("baselines", baseline_lines),
     "captioners": ("captioners", captioner_lines),
     "uneven batches": ("uneven batches", uneven_lines),
+    "pipeline": ("pipeline", pipeline_lines),
     "sizes": ("sizes", size_lines),
     "launches": ("launches", launch_lines),
     "vision": ("vision", vision_lines),

@@ -141,9 +141,13 @@ def score(
 
 
 def measure(
-    candidates: Sequence[str], references: References, *, spice: bool = False
+    candidates: Sequence[str],
+    references: References,
+    *,
+    spice: bool = False,
+    meteor: java.MeteorProcess | None = None,
 ) -> tuple[dict[str, float], list[str]]:
-    """Returns the scores, and a message for each metric that failed."""
+    """Returns the scores, and a message for each metric that failed. `meteor` was started early."""
     check_installed()
     if not 0 < len(candidates) == len(references):
         raise UserError(f"got {len(candidates)} captions, and references for {len(references)}")
@@ -162,7 +166,7 @@ def measure(
 
     scorers: dict[str, Any] = {
         "BLEU": _bleu,
-        "METEOR": java.meteor,
+        "METEOR": lambda *texts: java.meteor(*texts, meteor),
         "ROUGE_L": _rouge,
         "CIDEr": _cider,
     }

@@ -112,7 +112,11 @@ class AdaptiveCaptioner(CaptioningModel):
             mask = None if mask is None else for_groups(mask, groups)
         padded = captions.padded(len(values))
         x = self._inputs(padded.inputs, whole)
-        mixed, _, _ = self.cell.sequence(x, values, keys=keys, mask=mask, lengths=padded.lengths)
+        mixed, alpha, _ = self.cell.sequence(
+            x, values, keys=keys, mask=mask, lengths=padded.lengths
+        )
+        if self.config.sentinel and self._sentinel_record is not None:
+            self._sentinel_record.append(alpha.flatten(0, 2).index_select(0, padded.places))
         return self._logits(mixed.flatten(0, 2).index_select(0, padded.places))
 
     def start(self, features: Tensor, regions: RegionTexts | None = None) -> AdaptiveState:

@@ -1,6 +1,8 @@
 """Defines the interface that every captioner offers to training and decoding."""
 
 import abc
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -45,6 +47,7 @@ class CaptioningModel(nn.Module, abc.ABC):
 
     config: ModelConfig
     embedding: nn.Embedding
+    _sentinel_record: list[Tensor] | None = None
 
     def __init__(self, feature_size: int) -> None:
         super().__init__()
@@ -76,6 +79,19 @@ class CaptioningModel(nn.Module, abc.ABC):
     @abc.abstractmethod
     def word_axes(self) -> dict[str, WordAxis]:
         """Names the entries of the state_dict that are indexed by word, each with that axis."""
+
+    @contextlib.contextmanager
+    def recording_sentinel(self, enabled: bool = True) -> Iterator[list[Tensor]]:
+        """Yields a list, to which a model with a sentinel adds the attention of each `forward`.
+
+        That has a row for each of `captions.targets`, with the sentinel's weight last.
+        """
+        record: list[Tensor] = []
+        self._sentinel_record = record if enabled else None
+        try:
+            yield record
+        finally:
+            self._sentinel_record = None
 
     def _checked(self, features: Tensor) -> Tensor:
         """Checks the features' shape, and casts them to the model's dtype."""

@@ -77,13 +77,28 @@ class BiGridCaptioner(SceneModel):
             self.encoder_gain = nn.Parameter(torch.full((4 * H,), _ENCODER_GAIN))
         self.attention = SpatialAttention(config, backend)
         decoder = BidirectionalDecoder if config.bidirectional else ForwardDecoder
-        self.decoder = decoder(size, 4 * H, config.dropout, backend)
+        self.decoder: BidirectionalDecoder | ForwardDecoder = decoder(
+            size, 4 * H, config.dropout, backend
+        )
         self.context_output = (
             Linear(4 * H, size, bias=False, backend=backend) if config.context_to_output else None
         )
         self.embedding = tied_embedding(vocabulary_size, size)
         self.word_bias = nn.Parameter(torch.zeros(vocabulary_size))
         self.dropout = Dropout(config.dropout)
+        self._strengthen_image()
+
+    @torch.no_grad()
+    def _strengthen_image(self) -> None:
+        """Scales the first weights, so that the decoder does not learn to ignore the image.
+
+        As printed, the context and most of the word detector's probabilities are below 0.1, and the
+        scene vector is read only once.
+        """
+        self.scene.weight.mul_(self.config.image_gain)
+        self.decoder.upper_context.weight.mul_(self.config.image_gain)
+        for bias in self.decoder.gate_biases():
+            bias.unflatten(-1, (4, -1))[..., 1, :] += self.config.forget_bias  # of i, f, g and o
 
     def encode(self, features: Tensor, regions: RegionTexts | None = None) -> tuple[Memory, Tensor]:
         """Returns each image's memory for attention, and its scene vector."""

@@ -40,6 +40,10 @@ class BidirectionalDecoder(nn.Module):
         self.upper_forward = nn.Linear(size, 4 * size, bias=False)
         self.dropout, self.backend = Dropout(dropout), backend
 
+    def gate_biases(self) -> list[Tensor]:
+        """Returns views (...,4H) of the biases of the LSTMs that carry a memory."""
+        return [self.lower_bias, self.upper_context.bias.chunk(2)[0]]
+
     def _lower_gates(self, inputs: Tensor) -> tuple[Tensor, ...]:
         """Returns W u + b for the left-to-right LSTM, and for the right-to-left one."""
         W_u = self.lower_input(self.dropout(inputs))

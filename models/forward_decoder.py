@@ -19,6 +19,9 @@ class ForwardDecoder(nn.Module):
         self.upper = LSTMLayer(size, dropout, backend)
         self.upper_context = Linear(context_size, 4 * size, bias=False, backend=backend)
 
+    def gate_biases(self) -> list[Tensor]:
+        return [self.lower.input.bias, self.upper.input.bias]
+
     def forward(
         self, inputs: Tensor, captions: PackedCaptions, attention: SpatialAttention, memory: Memory
     ) -> tuple[Tensor, Tensor]:

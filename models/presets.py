@@ -84,6 +84,7 @@ def _adaptive(*, sentinel: bool) -> Recipe:
             learning_rate=5e-4,
             adam_beta1=0.8,
             clip_value=0.1,
+            sentinel_balance=0.1 if sentinel else 0.0,
             patience=6,
             finetune_from_epoch=21,
             precision="auto",

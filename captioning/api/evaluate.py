@@ -1,5 +1,6 @@
 """Captions one split with a run, and scores the captions."""
 
+import contextlib
 import copy
 import dataclasses
 import os
@@ -12,6 +13,7 @@ import torch
 from gridlstm.captioning import metrics
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.errors import IncompleteError, UserError
+from gridlstm.captioning.evaluation import java
 from gridlstm.captioning.evaluation.conditions import Conditions
 from gridlstm.captioning.evaluation.held_out import check_inputs, hold_out, open_data, split_rows
 from gridlstm.captioning.evaluation.results import (
@@ -110,7 +112,7 @@ def evaluate(
         >>> result.conditions.images, 0 < result.scores["Bleu_1"] <= 1
         (2, True)
     """
-    with showing_progress(progress):
+    with showing_progress(progress), contextlib.ExitStack() as stack:
         captioner = Captioner.load(
             [run, *([ensemble] if isinstance(ensemble, str | os.PathLike) else ensemble)],
             device,
@@ -142,6 +144,10 @@ def evaluate(
         if results:
             check_destination(Path(results), overwrite)
 
+        meteor = None
+        if held_out:  # it loads while the captions are decoded
+            with contextlib.suppress(OSError):  # `measure` reports a Java that does not start
+                meteor = stack.enter_context(java.start_meteor())
         prepared.image_folder = Path(images or prepared.image_folder)
         rows = sorted([*(held_out.rows if held_out else ()), *(uncaptioned if results else ())])
         decoded = dict(zip(rows, captioner.describe_rows(prepared, rows, beam), strict=True))
@@ -153,7 +159,7 @@ def evaluate(
             scored = [decoded[row] for row in held_out.rows]
             references = [prepared.images[row].captions for row in held_out.rows]
             scores, failed = metrics.measure(
-                [result.caption for result in scored], references, spice=spice
+                [result.caption for result in scored], references, spice=spice, meteor=meteor
             )
             conditions = dataclasses.replace(
                 held_out.conditions, cut=sum(result.cut for result in scored)

@@ -12,8 +12,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from gridlstm.captioning.progress import logger
 
@@ -77,8 +78,34 @@ def treebank(captions: Sequence[str]) -> list[str]:
     return [" ".join(w for w in line.rstrip().split(" ") if w not in dropped) for line in lines]
 
 
-def meteor(references: Texts, candidates: Texts) -> float:
-    """Computes METEOR over all images."""
+class MeteorProcess(NamedTuple):
+    """Holds METEOR's running program, and the file of its complaints."""
+
+    process: subprocess.Popen[bytes]
+    stderr: IO[bytes]
+
+
+@contextlib.contextmanager
+def start_meteor() -> Iterator[MeteorProcess]:
+    """Starts METEOR, which takes seconds to read its paraphrases. A caller can work meanwhile."""
+    from pycocoevalcap.meteor import meteor as wrapper
+
+    jar = Path(wrapper.__file__).with_name(wrapper.METEOR_JAR)
+    arguments = ["-Xmx2G", "-jar", str(jar), "-", "-", "-stdio", "-l", "en", "-norm"]
+    command = [*_java_command(), *arguments]
+    with tempfile.TemporaryFile() as stderr:  # a pipe that nobody reads would fill, and block it
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr
+        )
+        try:
+            yield MeteorProcess(process, stderr)
+        finally:
+            with contextlib.suppress(BrokenPipeError), process:
+                process.kill()
+
+
+def meteor(references: Texts, candidates: Texts, started: MeteorProcess | None = None) -> float:
+    """Computes METEOR over all images, with a program from `start_meteor` or else a new one."""
     from pycocoevalcap.meteor import meteor as wrapper
 
     class Scorer(wrapper.Meteor):
@@ -90,14 +117,8 @@ def meteor(references: Texts, candidates: Texts) -> float:
         def __del__(self) -> None:
             """Does nothing: the inherited one waits for a lock that an error leaves taken."""
 
-    jar = Path(wrapper.__file__).with_name(wrapper.METEOR_JAR)
-    arguments = ["-Xmx2G", "-jar", str(jar), "-", "-", "-stdio", "-l", "en", "-norm"]
-    command = [*_java_command(), *arguments]
     seconds = _SECONDS_TO_START + _SECONDS_PER_CAPTION * sum(map(len, references.values()))
-    with tempfile.TemporaryFile() as stderr:  # a pipe that nobody reads would fill, and block it
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr
-        )
+    with contextlib.nullcontext(started) if started else start_meteor() as (process, stderr):
         hung = threading.Event()
 
         def give_up() -> None:
@@ -117,8 +138,6 @@ def meteor(references: Texts, candidates: Texts) -> float:
             ) from error
         finally:
             watchdog.cancel()
-            with contextlib.suppress(BrokenPipeError), process:
-                process.kill()
 
 
 def spice(references: Texts, candidates: Texts) -> float:

@@ -15,7 +15,7 @@ from gridlstm.captioning.errors import UserError
 from gridlstm.captioning.progress import logger
 from gridlstm.models import CaptioningModel, PackedCaptions, RegionTexts
 from gridlstm.models.config import TrainingConfig
-from gridlstm.models.loss import caption_loss
+from gridlstm.models.loss import training_loss
 
 MAX_GRAPHS = 128  # batches of further shapes run without one
 NO_ROOM = "they do not fit in the GPU's memory"
@@ -184,8 +184,7 @@ class GraphedLoss:
         leaves = {name: p.detach().requires_grad_() for name, p in self._parameters.items()}
         dtype, device = dtype_of(self._config.precision), self.gradients.device
         with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-            logits = torch.func.functional_call(self._model, leaves, inputs[:3])
-            loss = caption_loss(logits, inputs.captions.targets, self._config.label_smoothing)
+            loss = training_loss(self._model, *inputs[:3], self._config, leaves)
         return loss.detach(), torch.autograd.grad(loss, list(leaves.values()), inputs.factor)
 
     def _accumulate(self, inputs: Inputs) -> None:

@@ -12,7 +12,7 @@ from gridlstm.captioning.training.cider import Cider
 from gridlstm.captioning.training.corpus import Corpus
 from gridlstm.models import CaptioningModel, Hypothesis, PackedCaptions, Recipe, sample
 from gridlstm.models.decoding import forbid
-from gridlstm.models.loss import caption_loss
+from gridlstm.models.loss import caption_loss, training_loss
 from gridlstm.models.sampling import draw
 from gridlstm.models.tokens import END, moved
 
@@ -51,15 +51,15 @@ class Objective(nn.Module):
                     self.model(features, captions, batch.regions), captions, chance
                 )
             torch.clear_autocast_cache()  # the weights that it has just cast carry no gradient
-        logits = self.model(features, captions, batch.regions)
-        loss = caption_loss(logits, captions.targets, self._config.label_smoothing)
+        loss = training_loss(self.model, features, captions, batch.regions, self._config)
         return loss * batch.per_word, 0.0
 
     def _self_critical(self, features: Tensor, batch: MicroBatch) -> tuple[Tensor, float]:
         """Computes the REINFORCE loss of "Self-critical Sequence Training for Image Captioning"."""
         count = self._config.self_critical_samples
+        temperature = self._config.self_critical_temperature
         decode = functools.partial(sample, self.model, features, self._decoding, batch.regions)
-        samples = decode(count=count)
+        samples = decode(count=count, temperature=temperature)
         rewards = self._rewards(samples, batch)
         if self._config.self_critical_baseline == "greedy":
             baseline = self._rewards(decode(temperature=0), batch)
@@ -77,7 +77,7 @@ class Objective(nn.Module):
             longest = captions.order[: captions.counts[-1]]
             weights[-len(longest) :] *= torch.tensor([finished[index] for index in longest])
         captions = captions.to(features.device)
-        logits = self.model(features, captions, batch.regions).float()
+        logits = self.model(features, captions, batch.regions).float() / temperature
         # The probabilities that the samples were drawn with, among the words that were allowed.
         by_length = enumerate(logits.split(list(captions.counts)))
         allowed = torch.cat([forbid(x.clone(), length, self._decoding) for length, x in by_length])

@@ -10,13 +10,22 @@ from gridlstm.captioning.detector_fit import score_detector
 from gridlstm.captioning.progress import logger
 from gridlstm.captioning.runs.run import Run
 from gridlstm.captioning.training.validation_split import validation_rows
-from gridlstm.models import PRESET_NOTES, CaptioningModel
+from gridlstm.models import PRESET_NOTES, PRESETS, BiGridConfig, CaptioningModel
 
 _MIN_UPDATES = 200  # before that, a new model still strings common words together
+_FEW_IMAGES = 40_000  # half of COCO's, which the BiGrid paper chose its settings for
+_SMALL_DATA_RECIPE = "recipes/flickr8k-bigr-bilstm2-sp-rg-resnet.toml"
 
 
 def _format_shape(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
+
+
+def _has_printed_rate(run: Run) -> bool:
+    """Tells whether a new BiGrid model is trained with its preset's optimizer and rate."""
+    used, printed = run.recipe.training, PRESETS[run.preset].training
+    is_same = (used.optimizer, used.learning_rate) == (printed.optimizer, printed.learning_rate)
+    return is_same and isinstance(run.recipe.model, BiGridConfig) and not run.init
 
 
 def announce(run: Run, data: Data, model: CaptioningModel, device: torch.device) -> None:
@@ -34,6 +43,12 @@ def announce(run: Run, data: Data, model: CaptioningModel, device: torch.device)
             f"These features, {_format_shape(run.feature_shape)} from {run.backbone}, are not the "
             f"paper's: `prepare --backbone {paper.backbone}` gives those, "
             f"{_format_shape(paper.shape)}"
+        )
+    if paper and _has_printed_rate(run) and len(data.split("train")) < _FEW_IMAGES:
+        logger.warning(
+            "The paper's settings are for COCO, and learn little from so few images. For the same "
+            f"equations with settings that do, give --config {_SMALL_DATA_RECIPE}, from gridlstm's "
+            "repository. --model bigrid learns better still"
         )
     if run.validation and (count := len(run.validation.left_out)):
         logger.warning(f"Validation leaves out {count:,} images that {run.init} trained on")

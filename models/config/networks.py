@@ -72,10 +72,13 @@ class BiGridConfig(SceneConfig):
     bidirectional: bool = True  # the decoder
     region_texts: bool = False
     encoder_residual: bool = False  # add the BiGrid to that tanh layer, and do not replace it
+    image_gain: float = 1.0  # multiplies the first weights through which the decoder sees the image
+    forget_bias: float = 0.0  # is added to the first biases of the decoder's forget gates
 
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least(self, 1, "input_size", "grid_hidden_size", "decoder_size")
+        at_least(self, 0, "image_gain", "forget_bias")
         one_of(self, "directions", (0, 1, 2, 3, 4))
         fraction(self, "dropout")
         one_of(self, "readout", ("last", "edges"))

@@ -28,6 +28,7 @@ class TrainingConfig:
     clip_norm: float = 0.0  # of all gradients together; 0 turns it off
     clip_value: float = 0.0  # of each gradient's elements; 0 turns it off
     label_smoothing: float = 0.0
+    sentinel_balance: float = 0.0  # the weight of the loss that keeps a visual sentinel in use
     adam_beta1: float = 0.9
     adam_beta2: float = 0.999
     patience: int = 0  # stop after this many epochs without a better validation CIDEr; 0 never
@@ -44,6 +45,7 @@ class TrainingConfig:
     self_critical_learning_rate: float = 5e-5
     self_critical_samples: int = 5  # of each image
     self_critical_baseline: str = "greedy"
+    self_critical_temperature: float = 1.0  # of the policy that is sampled from and trained
     save_minutes: float = 10.0  # between checkpoints within an epoch; 0 for none
     reader_threads: int = 4
     cuda_graphs: bool = False  # on a GPU, replay the steps of plain cross-entropy
@@ -51,7 +53,7 @@ class TrainingConfig:
     def __post_init__(self) -> None:
         at_least(self, 1, "epochs", "batch_images", "micro_batches", "decay_epochs")
         at_least(self, 1, "reader_threads")
-        at_least(self, 0, "min_updates")
+        at_least(self, 0, "min_updates", "sentinel_balance")
         at_least(self, 0, "seed", "learning_rate", "warmup_steps", "weight_decay", "clip_norm")
         at_least(self, 0, "clip_value", "patience", "finetune_from_epoch", "finetune_learning_rate")
         at_least(self, 0, "self_critical_from_epoch", "self_critical_learning_rate", "save_minutes")
@@ -62,6 +64,7 @@ class TrainingConfig:
         one_of(self, "precision", ("auto", "float32", "tf32", "bfloat16", "float16"))
         one_of(self, "self_critical_baseline", ("greedy", "others"))
         at_least(self, 2 if self.self_critical_baseline == "others" else 1, "self_critical_samples")
+        at_least(self, 0.01, "self_critical_temperature")
         if self.seed >= 2**63:
             raise ValueError(f"seed must be below 2^63; got {self.seed}")
 

@@ -222,3 +222,24 @@ def test_a_pickled_model_of_version_1_gives_its_old_logits():
     fixture = Path(__file__).parents[1] / "fixtures" / "captioner-v1.pt"
     model, features, logits = torch.load(fixture, weights_only=False)
     assert_close(model(features, PackedCaptions.pack(CAPTIONS), tiny_regions(3)), logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "forget_gates"),
+    [
+        ("bigr-bilstm2-sp", {"decoder.lower_bias": 2, "decoder.upper_context.bias": 1}),
+        ("bigr-lstm2-sp", {"decoder.lower.input.bias": 1, "decoder.upper.input.bias": 1}),
+    ],
+)
+def test_image_gain_and_forget_bias_change_only_their_first_weights(name, forget_gates):
+    def first_weights(**changes):
+        torch.manual_seed(0)
+        config = dataclasses.replace(PRESETS[name].model, decoder_size=4, **changes)
+        return build_model(config, 6, 20).state_dict()
+
+    wanted = first_weights()
+    for key in ("scene.weight", "decoder.upper_context.weight"):
+        wanted[key] *= 20
+    for key, directions in forget_gates.items():
+        wanted[key].view(-1, 4, 4)[:directions, 1] += 2
+    torch.testing.assert_close(first_weights(image_gain=20.0, forget_bias=2.0), wanted)

@@ -87,7 +87,7 @@ def recorder(target, monkeypatch):
 @pytest.mark.usefixtures("recorder")
 def test_graphs_take_turns_in_half_precision_and_follow_the_seed(target):
     model = tiny_model("bigrid", dtype=torch.float32, std=0.3).to(target.device)
-    graphed = graphs.GraphedLoss(model, TrainingConfig(precision="bfloat16"))
+    graphed = graphs.GraphedLoss(model, TrainingConfig(precision="bfloat16", sentinel_balance=0.1))
     features, factor = tiny_features(3).float(), torch.tensor(1.0, device=target.device)
 
     def gradients(words, seed):

@@ -116,7 +116,7 @@ def test_weights_from_a_file(form, tmp_path):
     else:
         wrapped = {"epoch": 3, "state_dict": model.state_dict(prefix="module.")}
         torch.save(wrapped if form == "checkpoint" else model.state_dict(), path)
-    backbone = choose("test_resnet", weights=path)
+    backbone = choose("test_resnet", weights=path, precision="float32")
     pixels = noise(backbone)
     expected = model.forward_features(backbone.batch(pixels)).permute(0, 2, 3, 1)
     assert torch.equal(backbone(pixels), expected.half())

@@ -110,7 +110,7 @@ def test_ctrl_c_costs_no_finished_caption(cli, run, scenes, monkeypatch):
 
     at_call(monkeypatch, Search, "ranked", 2, interrupt)
     result = cli("caption", run, scenes.parent / "images")
-    assert (result.status, len(result.out.splitlines())) == (130, 16)
+    assert (result.status, len(result.out.splitlines())) == (130, 128 // 3)  # a batch, at beam 3
 
 
 def test_mistakes(cli, run, data, tmp_path):

@@ -33,17 +33,29 @@ def test_a_score_says_what_it_is(cli, run, data):
         "repeated_across_splits": 0,
         "regions": None,
         "runs": [str(run)],
-        "decoding": {"beam": 1, "min_words": 2, "max_words": 2, "length_penalty": 0},
+        "decoding": {
+            "beam": 1,
+            "min_words": 2,
+            "max_words": 2,
+            "length_penalty": 0,
+            "no_repeat_ngram": 0,
+        },
         "cut": cut,
     }
     assert cli(*start).out.splitlines()[:4] == [
         "Scored: 6 of 6 images of the val split",
         "Trained on: 0 of them",
-        "Decoding: beam 1, min_words 2, max_words 2, length_penalty 0.0",
+        "Decoding: beam 1, min_words 2, max_words 2, length_penalty 0.0, no_repeat_ngram 0",
         f"Captions cut at max_words: {cut}",
     ]
     sampled = cli("evaluate", run, "--sample", "--seed=7", "--json").json()["decoding"]
-    assert sampled == {"temperature": 1, "seed": 7, "min_words": 2, "max_words": 20}
+    assert sampled == {
+        "temperature": 1,
+        "seed": 7,
+        "min_words": 2,
+        "max_words": 20,
+        "no_repeat_ngram": 0,
+    }
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")

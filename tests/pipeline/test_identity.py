@@ -166,7 +166,7 @@ def test_a_stray_file_does_not_take_the_place_of_a_folders_weights(tmp_path):
 
 def test_a_version_3_run_that_only_names_a_folder(prepare, tmp_path, monkeypatch):
     saved_timm_model(folder := tmp_path / "net")
-    data = prepare("data", backbone=f"local-dir:{folder}", size=64)
+    data = prepare("data", backbone=f"local-dir:{folder}", size=64, precision="float32")
     run = trained(data, tmp_path / "run")
     expected, scores = said(run, data), evaluate(run).scores
     shutil.rmtree(run.folder / "backbone")

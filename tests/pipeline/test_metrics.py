@@ -1,5 +1,6 @@
 """The scores against pycocoevalcap's own pipeline, and what happens when its programs fail."""
 
+import contextlib
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gridlstm.captioning import IncompleteError, UserError, metrics
+from gridlstm.captioning import Captioner, IncompleteError, UserError, evaluate, metrics
 from gridlstm.captioning.data.vocabulary import Vocabulary
 from gridlstm.captioning.evaluation import java
 from gridlstm.captioning.training.cider import plain_cider
@@ -113,7 +114,7 @@ def test_the_same_on_real_captions(real_data, monkeypatch):
 
 def test_scripts_without_spaces_split_by_character_and_no_script_loses_letters(monkeypatch):
     seen = {}
-    monkeypatch.setattr(java, "meteor", lambda references, _: seen.update(references) or 0.0)
+    monkeypatch.setattr(java, "meteor", lambda references, *_: seen.update(references) or 0.0)
     tokens = {
         "一只狗，在𠮷跑。": "一 只 狗 在 𠮷 跑",  # noqa: RUF001
         "犬がT字を走る": "犬 が t 字 を 走 る",
@@ -208,6 +209,30 @@ def test_a_meteor_that_fails_or_hangs_is_an_error(fake_java, monkeypatch, meteor
         monkeypatch.setattr(java, "_SECONDS_TO_START", 0)
     message, standing = failure(CANDIDATES, REFERENCES)
     assert (cause in message, standing) == (True, PYTHON_KEYS)
+
+
+def test_evaluate_starts_meteor_before_it_decodes_and_always_ends_it(fake_java, run, monkeypatch):
+    fake_java()
+    start, decode, started = java.start_meteor, Captioner.describe_rows, []
+
+    @contextlib.contextmanager
+    def watched():
+        with start() as program:
+            started.append(program.process)
+            yield program
+
+    def decode_once(*arguments):
+        assert [process.poll() for process in started[-1:]] == [None]
+        if len(started) > 1:
+            raise KeyboardInterrupt
+        return decode(*arguments)
+
+    monkeypatch.setattr(java, "start_meteor", watched)
+    monkeypatch.setattr(Captioner, "describe_rows", decode_once)
+    assert evaluate(run).scores["METEOR"] == 0.25
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(run)
+    assert [process.poll() is None for process in started] == [False, False]
 
 
 def test_a_failure_of_a_python_scorer_leaves_the_others(fake_java, monkeypatch):

@@ -77,10 +77,10 @@ def contents(folder):
 @pytest.fixture
 def interrupt(prepare, monkeypatch):
     def run(name, *more):
-        def load_until(path):
+        def load_until(path, side):
             if path.name == name:
                 raise KeyboardInterrupt
-            return load_image(path)
+            return load_image(path, side)
 
         with monkeypatch.context() as patch:
             patch.setattr(preparing, "load_image", load_until)

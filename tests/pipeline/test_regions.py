@@ -152,7 +152,8 @@ def detector(tmp_path_factory):
 
 
 def test_a_detector_makes_the_texts_and_a_run_can_call_it_again(prepare, detector, tmp_path):
-    assert "12 regions" in prepare("--regions", "detect", "--detector", detector, "--limit", 6).out
+    flags = ("--detector", detector, "--limit", 6, "--precision", "float32")
+    assert "12 regions" in prepare("--regions", "detect", *flags).out
     data = Data(tmp_path / "data")
     expected = [
         ("traffic light", pytest.approx((0.25, 0.125, 0.75, 0.375)), pytest.approx(0.8))

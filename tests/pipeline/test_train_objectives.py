@@ -16,6 +16,7 @@ from gridlstm.captioning.training.corpus import Corpus
 from gridlstm.models import PackedCaptions
 from gridlstm.models.config import TextConfig
 from gridlstm.models.decoding import forbid
+from gridlstm.models.loss import sentinel_imbalance
 from gridlstm.models.tokens import END, START
 from support.accuracy import assert_close
 from support.training import generated_data, gradients, same, tiny_trainer
@@ -31,6 +32,17 @@ def whole_split(trainer):
     return data.features(rows), PackedCaptions.pack(words)
 
 
+def plain_loss(trainer):
+    """The mean loss of one pass over the whole split."""
+    (features, captions), config = whole_split(trainer), trainer.config
+    with trainer.model.recording_sentinel() as recorded:
+        logits = trainer.model(features, captions)
+    assert config.sentinel_balance
+    imbalance = config.sentinel_balance * sentinel_imbalance(*recorded, captions) / len(logits)
+    smoothing = config.label_smoothing
+    return F.cross_entropy(logits, captions.targets, label_smoothing=smoothing) + imbalance
+
+
 def set_scale(trainer, scale):
     scaler = trainer.learner.scaler
     scaler.load_state_dict(scaler.state_dict() | {"scale": scale})
@@ -41,10 +53,7 @@ def test_accumulation_equals_one_large_batch(small, tmp_path, micro_batches):
     settings = ONE_BATCH | {"label_smoothing": 0.1, "max_caption_words": 7}
     trainer = tiny_trainer(tmp_path, small, micro_batches=micro_batches, **settings)
     found, loss = gradients(trainer)
-    features, captions = whole_split(trainer)
-    expected = F.cross_entropy(
-        trainer.model(features, captions), captions.targets, label_smoothing=0.1
-    )
+    expected = plain_loss(trainer)
     assert_close(loss, expected)
     wanted = torch.autograd.grad(expected, list(trainer.model.parameters()))
     for (name, gradient), reference in zip(found.items(), wanted, strict=True):
@@ -56,9 +65,7 @@ def test_the_trainers_step_is_that_of_a_plain_loop(small, tmp_path, clip):
     settings = ONE_BATCH | {"epochs": 1, "optimizer": "rmsprop", "clip_value": 0.0} | clip
     trainer, plain = (tiny_trainer(tmp_path / name, small, **settings) for name in "ab")
     trainer.train()
-    features, captions = whole_split(plain)
-    logits, smoothing = plain.model(features, captions), plain.config.label_smoothing
-    F.cross_entropy(logits, captions.targets, label_smoothing=smoothing).backward()
+    plain_loss(plain).backward()
     optimization.clip_gradients(list(plain.model.parameters()), plain.config)
     plain.learner.optimizer.step()
     found = torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()])
@@ -142,16 +149,24 @@ def test_the_fast_cider_is_pycocoevalcaps(tmp_path, words, images):
     assert found.any() == (images > 1)
 
 
-@pytest.mark.parametrize("baseline", ["greedy", "others"])
-def test_the_self_critical_loss_is_reinforce_on_cider(small, tmp_path, monkeypatch, baseline):
+@pytest.mark.parametrize(("baseline", "temperature"), [("greedy", 1.0), ("others", 0.5)])
+def test_the_self_critical_loss_is_reinforce_on_cider(
+    small, tmp_path, monkeypatch, baseline, temperature
+):
     """Against one caption and one word at a time, with pycocoevalcap's rewards."""
-    drawn, sample = [], objectives.sample
-    monkeypatch.setattr(
-        objectives, "sample", lambda *a, **k: drawn.append(sample(*a, **k)) or drawn[-1]
-    )
+    drawn, asked, sample = [], [], objectives.sample
+
+    def watched(model, features, decoding, *rest, **options):
+        asked.append((options["temperature"], decoding.no_repeat_ngram))
+        drawn.append(sample(model, features, decoding, *rest, **options))
+        return drawn[-1]
+
+    monkeypatch.setattr(objectives, "sample", watched)
     settings = {"self_critical_baseline": baseline, "self_critical_samples": 3, "max_words": 5}
+    settings |= {"self_critical_temperature": temperature, "no_repeat_ngram": 1}
     trainer = tiny_trainer(tmp_path, small, self_critical_from_epoch=1, batch_images=11, **settings)
     found, loss = gradients(trainer)
+    assert asked[0] == (temperature, 0)
     ((batch,),) = trainer.batches.read_ahead(1, 0, False)
     assert {hypothesis.finished for own in drawn[0] for hypothesis in own} == {True, False}
 
@@ -170,7 +185,7 @@ def test_the_self_critical_loss_is_reinforce_on_cider(small, tmp_path, monkeypat
         state, word = model.start(batch.inputs[image, None]), START
         for length, chosen in enumerate(spelled(drawn[0][image][at])):
             logits, state = model.step(state, torch.tensor([[word]]))
-            allowed = forbid(logits[0, 0].clone(), length, trainer.run.recipe.decoding)
+            allowed = forbid(logits[0, 0] / temperature, length, trainer.run.recipe.decoding)
             expected -= (gains[image, at] - base) * allowed.log_softmax(0)[chosen] / gains.size
             word = chosen
     assert_close(loss, expected)

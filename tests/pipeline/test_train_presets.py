@@ -1,6 +1,7 @@
 """Every preset, shrunk, through the command line."""
 
 import json
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ from gridlstm.captioning.cli import main
 from gridlstm.captioning.data.dataset import Data
 from gridlstm.captioning.runs.run import BEST, Run
 from gridlstm.models import PRESET_NOTES, PRESETS
+from support.checkout import ROOT
 from support.training import flags, generated_data, history, same, shrunk, tiny_trainer, weights
 
 FULL_MODEL = "bigr-bilstm2-sp-rg-resnet"
@@ -45,6 +47,18 @@ def test_a_preset_trains_saves_loads_and_captions(cli, with_regions, tmp_path, p
     (said,) = cli("caption", moved, data.path(0), *regions, "--json").json()
     assert len(said["caption"].split()) >= 2
     assert set(said["caption"].split()) <= set(run.vocabulary.words)
+
+
+def test_the_papers_settings_on_few_images_point_to_a_recipe(cli, data, tmp_path):
+    def advice(name, preset, *more):
+        start = ("train", "--data", data, "--model", preset, "--out", tmp_path / name, "--epochs=1")
+        trained = cli(*start, *flags(shrunk(preset)), *more)
+        assert trained.status == 0, trained.err
+        return re.findall(r"give --config (\S+),", trained.err)
+
+    (recipe,) = advice("printed", "gr-lstm2-sp")
+    assert not advice("advised", "gr-lstm2-sp", "--config", ROOT / recipe)
+    assert not advice("ours", "bigrid")
 
 
 def test_a_preset_that_needs_regions_says_so(cli, data, tmp_path):

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gridlstm
 from gridlstm.captioning.training.graphs import GraphedLoss
 from gridlstm.captioning.training.optimization import clip_gradients, make_optimizer
-from gridlstm.models import PRESETS, PackedCaptions, RegionTexts, build_model
+from gridlstm.models import PRESETS, PackedCaptions, RegionTexts, TrainingConfig, build_model
 from gridlstm.models.tokens import RESERVED_WORDS
 from support.accuracy import assert_close
 from support.problems import joined
@@ -90,7 +90,7 @@ class Steps:
         return self._with_update(model, differentiate)
 
     def _replay(self, backend, precision, model):
-        loss = GraphedLoss(model, dataclasses.replace(self.recipe.training, precision=precision))
+        loss = GraphedLoss(model, TrainingConfig(precision=precision))  # the plain cross-entropy
         factor = torch.tensor(1 / len(self.captions.targets), device=self.device)
         batches = itertools.cycle(self.batches)
 

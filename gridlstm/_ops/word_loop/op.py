@@ -199,7 +199,8 @@ class WordLoop(AttentionArgs):
         d_outputs = to_contiguous(d_results[0], dtype)
         if d_outputs is None:
             d_outputs = empty(len(contexts), H).zero_()
-        d_gates, d_contexts, d_queries = (empty(*like.shape) for like in (gates, contexts, queries))
+        d_gates = kernels.empty_result(gates.shape, dtype, gates.device)
+        d_contexts, d_queries = empty(*contexts.shape), empty(*queries.shape)
         d_from_context, d_queried = empty(len(contexts), len(V)), empty(M, H)
         d_h, d_c = empty(len(self.captions), H), empty(len(self.captions), H, dtype=torch.float32)
         sum_by_caption = kernels.index_sum(self.captions, M, dtype)
@@ -250,8 +251,12 @@ class WordLoop(AttentionArgs):
         # Both directions read the input of a prefix's last position.
         if "inputs" in needs and self._leftward_size:
             rows = torch.arange(len(d_gates), device=gates.device)
-            ending = [rows[step.prefixes][-_size(step.captions) :] for step in positions[:-1]]
-            d_gates.index_add_(0, torch.cat(ending), d_from_context[:, 4 * H :])
+            ending = torch.cat(
+                [rows[step.prefixes][-_size(step.captions) :] for step in positions[:-1]]
+            )
+            # Not index_add_, which on a CPU converts all of a bfloat16 d_gates to float32 and back.
+            both = d_gates.index_select(0, ending).add_(d_from_context[:, 4 * H :])
+            d_gates.index_copy_(0, ending, both)
         return gradients
 
     @classmethod
