@@ -100,9 +100,13 @@ def op_lines(row):
 
 
 def captioner_lines(row):
-    for name, _, own, reference in fused(row):
+    for name, precision, own, reference in fused(row):
         speed = f"{1e3 * row['images'] / median(own):.1f}"
-        yield against_reference(row, name, own, reference) | {"images/s": speed}
+        share = f"{share_of_ceiling(row, precision, own):.0%}" if "gflop" in own else ""
+        yield against_reference(row, name, own, reference) | {
+            "images/s": speed,
+            "of the ceiling": share,
+        }
 
 
 def size_lines(row):

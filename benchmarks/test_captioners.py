@@ -19,6 +19,9 @@ BACKENDS = (*FUSED, "reference")
 def test_training_step(race, preset):
     rounds = 5 if preset == FULL_MODEL else 15
     steps = Steps(preset, DEVICE, batches=1 + rounds)
+    # The largest batch warms them up, so that no timed step touches memory for the first time.
+    steps.captions = max(steps.batches, key=lambda c: sum(t * n for t, n in enumerate(c.counts)))
+    steps.batches = [steps.captions, *(c for c in steps.batches if c is not steps.captions)]
     contenders = {
         named(backend, precision) + GRAPH * graphed: make(backend, precision)
         for graphed, make in enumerate([steps.eager, *[steps.graphed] * HAS_GRAPHS])

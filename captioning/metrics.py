@@ -166,7 +166,7 @@ def measure(
 
     scorers: dict[str, Any] = {
         "BLEU": _bleu,
-        "METEOR": lambda *texts: java.meteor(*texts, meteor),
+        "METEOR": lambda references, candidates: java.meteor(references, candidates, meteor),
         "ROUGE_L": _rouge,
         "CIDEr": _cider,
     }
