@@ -31,6 +31,8 @@ _RESNET_RES4 = PaperFeatures("resnet152-res4", (14, 14, 1024))
 _RESNET_RES5 = PaperFeatures("resnet152-res5", (7, 7, 2048))
 
 _TEXT = TextConfig(split_unspaced=True)
+# What every preset changes in TrainingConfig's defaults, which are those of older runs.
+_TRAINING = TrainingConfig(precision="auto", cuda_graphs=True, self_critical_temperature=0.5)
 _VGG = BiGridConfig(word_detector=True)
 _RESNET = replace(_VGG, input_size=512, grid_hidden_size=256, decoder_size=512)
 
@@ -46,7 +48,8 @@ _QUICK_TO_LEARN = BiGridConfig(
 _BIGRID = Recipe(
     model=_QUICK_TO_LEARN,
     text=_TEXT,
-    training=TrainingConfig(
+    training=replace(
+        _TRAINING,
         epochs=4,
         min_updates=200,
         optimizer="adam",
@@ -54,8 +57,6 @@ _BIGRID = Recipe(
         schedule="cosine",
         warmup_steps=50,
         clip_norm=1.0,
-        precision="auto",
-        cuda_graphs=True,
     ),
     decoding=DecodingConfig(beam=3),
 )
@@ -68,15 +69,15 @@ _BIGRID_FULL = replace(
 def _paper_recipe(model: ModelConfig) -> Recipe:
     """Builds the BiGrid paper's recipe, which the defaults follow but for stopping and speed."""
     # At its rate, learning takes thousands of updates on data of any size: see docs/training.md.
-    training = TrainingConfig(min_updates=5000, patience=5, precision="auto", cuda_graphs=True)
-    return Recipe(model, _TEXT, training)
+    return Recipe(model, _TEXT, replace(_TRAINING, min_updates=5000, patience=5))
 
 
 def _adaptive(*, sentinel: bool) -> Recipe:
     return Recipe(
         model=AdaptiveConfig(sentinel=sentinel, feature_norm=True),
         text=replace(_TEXT, max_caption_words=18),
-        training=TrainingConfig(
+        training=replace(
+            _TRAINING,
             epochs=50,
             min_updates=200,
             batch_images=16,  # 80 captions, at five an image
@@ -87,8 +88,6 @@ def _adaptive(*, sentinel: bool) -> Recipe:
             sentinel_balance=0.1 if sentinel else 0.0,
             patience=6,
             finetune_from_epoch=21,
-            precision="auto",
-            cuda_graphs=True,
         ),
         decoding=DecodingConfig(beam=3),
     )

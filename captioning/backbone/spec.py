@@ -54,7 +54,7 @@ class BackboneSpec(PretrainedSpec):
     def same_as(self, other: "BackboneSpec") -> bool:
         """Tells whether both give the same features, wherever their files are.
 
-        `precision` and `decoded_side` do not count: they move features less than JPEG's noise does.
+        `precision` and `decoded_side` do not count: a run scores the same on either's features.
         """
         if len({(spec.preprocessing, spec.stage, spec.grid) for spec in (self, other)}) > 1:
             return False
