@@ -56,7 +56,7 @@ class Detector(RegionSource):
         own_side = default_size.get("shortest_edge") or max(filter(None, default_size.values()))
         self.decoded_side = side_to_decode(size or own_side)
         self._device, self._precision = device, usable_precision(spec.precision, device)
-        self._model.eval().to(device, memory_format=torch.channels_last)
+        self._model.eval().to(device)
         if self._precision == "bfloat16":  # or autocast would convert the weights for each image
             for layer in self._model.modules():
                 if isinstance(layer, nn.Linear | nn.Conv2d):
