@@ -26,7 +26,8 @@ def test_the_wheel_holds_every_module_under_one_name(tmp_path):
         for folder in ("gridlstm", "models", "captioning", "triton_kernels")
         for path in (ROOT / folder).rglob("*.py")
     }
-    assert names == modules | {"gridlstm/py.typed", "gridlstm/_build.json"}
+    others = ("py.typed", "_build.json", "captioning/evaluation/coco_synonyms.txt")
+    assert names == modules | {f"gridlstm/{name}" for name in others}
 
 
 @pytest.mark.full
