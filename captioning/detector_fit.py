@@ -25,12 +25,15 @@ _RATE_TIMES_CHANNELS = 2.0
 
 
 class DetectorScores(NamedTuple):
-    """Holds mean average precisions, over the words that the images' captions have.
+    """Holds the result of `score_detector`.
 
     Attributes:
-        detector: the detector's precision.
-        frequency: the precision of a guess that gives each word its frequency, whatever the image.
-        words: how many words the means are over.
+        detector: the detector's average precision at ranking the images for a word, averaged over
+            the words.
+        frequency: the same measure for a baseline that ignores the image, and gives each word its
+            frequency.
+        words: the number of words in those averages. They are the detector's words that occur in
+            the split's captions.
     """
 
     detector: float
@@ -57,11 +60,13 @@ def _word_presence(data: Data, rows: Sequence[int], vocabulary: Vocabulary, word
 
 @torch.enable_grad()
 def fit_detector(model: CaptioningModel, data: Data, vocabulary: Vocabulary, seed: int = 0) -> None:
-    """Fits `model.detector` anew, in place, on its device and from the training split alone.
+    """Fits a model's word detector from scratch, on the training split alone.
+
+    It changes `model.detector` in place, and runs on the detector's device.
 
     Args:
-        model: a model whose configuration has `word_detector`.
-        data: the features and captions.
+        model: a model whose configuration has `word_detector=True`.
+        data: the prepared features and captions.
         vocabulary: the model's vocabulary.
         seed: the random seed for the order of the images.
 
@@ -119,12 +124,12 @@ def score_detector(
 
     Args:
         model: a model with a fitted detector.
-        data: the features and captions.
+        data: the prepared features and captions.
         vocabulary: the model's vocabulary.
         split: "train", "val" or "test".
 
     Returns:
-        None if the split's captions have none of the detector's words.
+        The `DetectorScores`, or None if the split's captions have none of the detector's words.
 
     Example:
         >>> from gridlstm.captioning import Captioner

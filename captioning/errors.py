@@ -7,11 +7,24 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class UserError(ValueError):
-    """Reports bad input. The message names the cause, and the command line prints nothing else."""
+    """Reports bad input, such as a missing file or an invalid setting.
+
+    The message names the cause, and spells options as the commands do. The command line prints the
+    message and nothing else.
+    """
 
 
 class IncompleteError(RuntimeError):
-    """Reports that a part of the work failed, such as one metric. `result` holds the rest."""
+    """Reports that a part of the work failed, such as one metric, while the rest succeeded.
+
+    Args:
+        message: what failed.
+        result: the rest of the work.
+
+    Attributes:
+        result: what the call would have returned, without the part that failed. That is an
+            `Evaluation` from `evaluate`, and a dictionary of scores from `metrics.score`.
+    """
 
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)

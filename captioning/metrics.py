@@ -115,17 +115,19 @@ def check_installed() -> None:
 def score(
     candidates: Sequence[str], references: References, *, spice: bool = False
 ) -> dict[str, float]:
-    """Scores captions against references, as COCO's evaluation does.
+    """Scores captions against reference captions, as COCO's evaluation does.
 
     Args:
-        candidates: a caption for each image.
-        references: a list of at least one caption for each image.
-        spice: add SPICE, whose first use downloads a parser of 384 MB.
+        candidates: the caption to score for each image, as plain text.
+        references: for each image in the same order, a list of at least one reference caption.
+        spice: also compute SPICE, whose first use downloads a parser of 384 MB.
 
     Returns:
-        `Bleu_1` to `Bleu_4`, `METEOR`, `ROUGE_L` and `CIDEr`.
+        A dictionary of the scores over all images. Its keys are `Bleu_1` to `Bleu_4`, `METEOR`,
+        `ROUGE_L` and `CIDEr`, and `SPICE` if you asked for it.
 
     Raises:
+        UserError: for bad input, such as lists of different lengths.
         IncompleteError: if a metric fails or hangs. Its `result` holds the other scores.
 
     Example:

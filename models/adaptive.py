@@ -38,12 +38,16 @@ class AdaptiveState(NamedTuple):
 
 
 class AdaptiveCaptioner(CaptioningModel):
-    """An LSTM that attends to the image's cells and, if it has one, to its visual sentinel.
+    """Captions images with an LSTM that attends to the image, and optionally to a visual sentinel.
+
+    The sentinel is a vector made from the LSTM's memory. Attending to it lets the model predict a
+    word without looking at the image. This is the model of "Knowing When to Look: Adaptive
+    Attention via A Visual Sentinel for Image Captioning". `CaptioningModel` describes the methods.
 
     Args:
-        config: its sizes and parts.
-        feature_size: C of the features (B,R,S,C) or (B,N,C).
-        vocabulary_size: the words, with the three reserved ones.
+        config: the model's sizes and optional parts.
+        feature_size: C, the number of channels of the features (B,R,S,C) or (B,N,C).
+        vocabulary_size: the number of word ids, including START, END and UNKNOWN.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Example:
@@ -85,7 +89,15 @@ class AdaptiveCaptioner(CaptioningModel):
         self.classifier = Linear(H, vocabulary_size, backend=backend)
 
     def encode(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Computes a vector for each cell, (B,R*S,H), and for the whole image (equations 14-16)."""
+        """Projects the features to the LSTM's hidden size H (the paper's equations 14-16).
+
+        Args:
+            features: a grid (B,R,S,C), or region features (B,N,C).
+
+        Returns:
+            A tuple of a vector for each cell or region, (B,R*S,H) or (B,N,H), and a vector for the
+            whole image, (B,H).
+        """
         features, norm = self._checked(features), self.config.feature_norm
         values = self.cells((standardize(features) if norm else features).flatten(1, -2))
         return values, self.whole(pool(features, norm))

@@ -13,7 +13,14 @@ from gridlstm.models.tokens import END, START
 
 
 class WordAttention(NamedTuple):
-    """Holds the attention maps of one caption's words, on the CPU."""
+    """Holds the attention maps of one caption's words, on the CPU.
+
+    Attributes:
+        maps: (words,R,S) for a grid, or (words,N) for region features. Each word's map is scaled to
+            sum to one, whatever share of the attention the visual sentinel took.
+        grounding: (words,), the share of each word's attention that went to the image and not to
+            the sentinel (1 - beta in the paper). None for a model without a sentinel.
+    """
 
     maps: Tensor  # (words,R,S), or (words,N): each sums to one, whatever share the sentinel took
     grounding: Tensor | None  # (words,): 1 - beta; None without a sentinel
@@ -26,13 +33,18 @@ def attention_maps(
     captions: Sequence[Sequence[int]],
     regions: RegionTexts | None = None,
 ) -> list[WordAttention]:
-    """Computes the attention map that predicts each word of each image's caption.
+    """Computes where a model looks as it predicts each word of each image's caption.
 
     Args:
-        model: a captioner with attention.
-        features: (B,R,S,C), or (B,N,C), of which an image's maps end at its last region.
-        captions: one list of word ids for each image, such as a Hypothesis's words.
-        regions: the images' region texts, if the model reads them.
+        model: a captioner for which `config.has_attention` is true.
+        features: a grid (B,R,S,C), or region features (B,N,C).
+        captions: one list of word ids for each image, without START or END, such as
+            `Hypothesis.words`.
+        regions: the images' `RegionTexts`; None for a model that does not read them.
+
+    Returns:
+        One `WordAttention` for each image. With region features, an image's maps leave out the
+        padding after its last region.
 
     Example:
         >>> import torch

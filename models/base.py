@@ -16,24 +16,40 @@ from gridlstm.models.tokens import PackedCaptions
 
 
 class WordAxis(NamedTuple):
-    """Names a tensor's axis over words. Its index i belongs to the word whose id is `first` + i."""
+    """Says which axis of a weight is indexed by word, for `CaptioningModel.word_axes`.
+
+    Attributes:
+        axis: the axis that has one index for each word.
+        first: the word id at index 0. Index i belongs to the word whose id is `first` + i.
+    """
 
     axis: int = 0
     first: int = 0
 
 
 class CaptioningModel(nn.Module, abc.ABC):
-    """A model of captions, given features (B,R,S,C) of any float dtype.
+    """Defines the interface that training and decoding use. Every captioner is a subclass.
 
-    Unless `config.needs_grid`, they may be region features (B,N,C). There a row of zeros is
-    padding, and changes no result.
+    Call the model to train it. Pass it to `beam_search` or `sample` to get captions, or decode word
+    by word with `start` and `step`. A subclass sets `config` and `embedding`, and implements
+    `forward`, `start`, `step_with_attention` and `word_axes`.
 
-    `regions` must be given if `config.needs_regions`, and is ignored otherwise. A decoding state
-    holds K captions for each of B images, and `state.select(images, parents)` keeps `images` (None
-    for all), each with copies of its captions `parents` (B',K').
+    Features are a grid (B,R,S,C): B images, each with R rows and S columns of C channels. They may
+    have any float dtype. Unless `config.needs_grid`, they may instead be region features (B,N,C),
+    with N vectors for each image. There a row of zeros is padding, and changes no result.
+
+    A decoding state holds K partial captions for each of B images. Its method `select(images,
+    parents)` returns a new state, which is how beam search reorders captions. `images` (B',) has
+    the indices of the images to keep, or is None to keep all. `parents` (B',K') says which of each
+    kept image's captions to copy, and may repeat one.
 
     Args:
-        feature_size: C.
+        feature_size: C, the number of channels of the features.
+
+    Attributes:
+        config: the model's `ModelConfig`, whose properties say what the model needs and offers.
+        embedding: the word embedding.
+        detector: the model's `WordDetector`, or None if it has none.
 
     Example:
         >>> import torch
@@ -58,33 +74,79 @@ class CaptioningModel(nn.Module, abc.ABC):
     def forward(
         self, features: Tensor, captions: PackedCaptions, regions: RegionTexts | None = None
     ) -> Tensor:
-        """Computes the logits of `captions.targets`, each given its image and earlier words."""
+        """Computes the logits of each word of known captions, given the image and the words before.
+
+        Args:
+            features: (B,R,S,C) or (B,N,C).
+            captions: the captions of the B images, from `PackedCaptions.pack`.
+            regions: the images' region texts. They are required if `config.needs_regions`, and
+                ignored otherwise.
+
+        Returns:
+            Logits (len(captions.targets),vocabulary), for a loss such as `F.cross_entropy(logits,
+            captions.targets)`.
+        """
 
     @abc.abstractmethod
     def start(self, features: Tensor, regions: RegionTexts | None = None) -> Any:
-        """Returns a state with one empty caption for each image. Its first word must be START."""
+        """Encodes the images, to begin decoding word by word.
+
+        Args:
+            features: (B,R,S,C) or (B,N,C).
+            regions: the images' region texts, as for `forward`.
+
+        Returns:
+            A decoding state with one empty caption for each image. The first word that you give to
+            `step` must be START.
+        """
 
     @abc.abstractmethod
     def step_with_attention(self, state: Any, words: Tensor) -> tuple[Tensor, Tensor | None, Any]:
-        """Does a `step`, and returns the logits, the attention weights and the state.
+        """Does what `step` does, and also returns the attention weights.
 
-        The weights are (B,K,R*S). A sentinel's weight is one more, and comes last.
+        Args:
+            state: a decoding state with K captions for each of B images.
+            words: (B,K), the word id to append to each caption.
+
+        Returns:
+            A tuple of the next word's logits (B,K,vocabulary), the attention weights, and the new
+            state. The weights are (B,K,R*S) or (B,K,N), and None for a model without attention. A
+            model with a visual sentinel has one more weight, the sentinel's, which comes last.
         """
 
     def step(self, state: Any, words: Tensor) -> tuple[Tensor, Any]:
-        """Appends `words` (B,K), and returns the logits of the next ones, (B,K,vocabulary)."""
+        """Appends one word to each caption, and scores the words that could follow.
+
+        Args:
+            state: a decoding state with K captions for each of B images. It stays valid.
+            words: (B,K), the word id to append to each caption; START in the first step.
+
+        Returns:
+            A tuple of the next word's logits (B,K,vocabulary), and the new state.
+        """
         logits, _, state = self.step_with_attention(state, words)
         return logits, state
 
     @abc.abstractmethod
     def word_axes(self) -> dict[str, WordAxis]:
-        """Names the entries of the state_dict that are indexed by word, each with that axis."""
+        """Lists the weights that are indexed by word.
+
+        Training with `init` uses this to carry each word's weights over to another vocabulary.
+
+        Returns:
+            A dictionary from keys of the `state_dict` to their `WordAxis`.
+        """
 
     @contextlib.contextmanager
     def recording_sentinel(self, enabled: bool = True) -> Iterator[list[Tensor]]:
-        """Yields a list, to which a model with a sentinel adds the attention of each `forward`.
+        """Records the attention weights of each `forward` call inside a `with` block.
 
-        That has a row for each of `captions.targets`, with the sentinel's weight last.
+        Args:
+            enabled: False records nothing.
+
+        Yields:
+            A list, to which a model with a visual sentinel appends one tensor for each call. The
+            tensor has a row for each of `captions.targets`, with the sentinel's weight last.
         """
         record: list[Tensor] = []
         self._sentinel_record = record if enabled else None

@@ -36,16 +36,22 @@ def beam_search(
 ) -> list[Hypothesis]:
     """Finds each image's best caption: the most probable one, unless there is a length penalty.
 
-    Each step keeps an image's `beam` best continuations, and those that are END leave the beam, so
-    a beam of one is greedy decoding. If none has finished by `max_words` words, the result is the
-    best unfinished caption. START and the unknown word are never chosen. The host waits for a GPU
-    only after the last word.
+    Each step keeps an image's `config.beam` best continuations. Those that are END leave the beam,
+    so a beam of one is greedy decoding. If no caption has finished by `config.max_words` words, the
+    result is the best unfinished one. START and the unknown word are never chosen. On a GPU, the
+    host waits for the device only after the last word.
 
     Args:
-        model: a captioner or an Ensemble, in evaluation mode.
-        features: (B,R,S,C), or for an Ensemble, one such for each of its models.
-        config: the beam, and the rules that a caption obeys.
-        regions: the images' region texts, if the model reads them.
+        model: a `CaptioningModel` or an `Ensemble`. Call `eval()` on each model first, unless you
+            want dropout.
+        features: a grid (B,R,S,C), or region features (B,N,C) if the model takes those. An
+            `Ensemble` also takes a list with one tensor for each of its models.
+        config: the beam width, the limits on length, the length penalty and the rule against
+            repeats.
+        regions: the images' `RegionTexts`; None for a model that does not read them.
+
+    Returns:
+        One `Hypothesis` for each image.
 
     Example:
         >>> import torch
@@ -69,15 +75,20 @@ def best_captions(
 ) -> list[list[Hypothesis]]:
     """Finds each image's `count` best captions by beam search, best first.
 
-    They all differ, and the first is that of `beam_search`. Unfinished captions come after all
-    finished ones. There are fewer only if the vocabulary and the lengths allow no more.
-
     Args:
-        model: a captioner or an Ensemble, in evaluation mode.
-        features: (B,R,S,C), or for an Ensemble, one such for each of its models.
-        config: the beam, and the rules that a caption obeys.
-        regions: the images' region texts, if the model reads them.
-        count: from 1 to the beam's width.
+        model: a `CaptioningModel` or an `Ensemble`. Call `eval()` on each model first, unless you
+            want dropout.
+        features: a grid (B,R,S,C), or region features (B,N,C) if the model takes those. An
+            `Ensemble` also takes a list with one tensor for each of its models.
+        config: the beam width, the limits on length, the length penalty and the rule against
+            repeats.
+        regions: the images' `RegionTexts`; None for a model that does not read them.
+        count: the number of captions for each image, from 1 to `config.beam`.
+
+    Returns:
+        For each image, a list of `count` different `Hypothesis` records. The first is the result of
+        `beam_search`, and unfinished captions come after all finished ones. The list is shorter
+        only if the vocabulary and the limits on length allow no more captions.
 
     Example:
         >>> import torch

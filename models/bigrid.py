@@ -39,12 +39,15 @@ class DecodingState(NamedTuple):
 
 
 class BiGridCaptioner(SceneModel):
-    """A Grid LSTM encoder, attention over its cells, and a two-layer decoder.
+    """Captions images with a Grid LSTM encoder, attention over its cells, and a two-layer decoder.
+
+    This is the model of "Image Caption Generation with Hierarchical Contextual Visual Spatial
+    Attention". It needs features that form a grid. `CaptioningModel` describes the methods.
 
     Args:
-        config: its sizes and parts.
-        feature_size: C of the features (B,R,S,C).
-        vocabulary_size: the words, with the three reserved ones.
+        config: the model's sizes and optional parts.
+        feature_size: C, the number of channels of the features (B,R,S,C).
+        vocabulary_size: the number of word ids, including START, END and UNKNOWN.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Example:
@@ -101,7 +104,17 @@ class BiGridCaptioner(SceneModel):
             bias.unflatten(-1, (4, -1))[..., 1, :] += self.config.forget_bias  # of i, f, g and o
 
     def encode(self, features: Tensor, regions: RegionTexts | None = None) -> tuple[Memory, Tensor]:
-        """Returns each image's memory for attention, and its scene vector."""
+        """Runs the encoder, which is the part of the model that does not depend on the caption.
+
+        Args:
+            features: (B,R,S,C).
+            regions: the images' region texts; required if `config.needs_regions`.
+
+        Returns:
+            A tuple of the encoded grid, in the form that the model's attention reads, and the scene
+            vector (B,decoder_size). That is a summary of the image, which the decoder reads before
+            START.
+        """
         features, norm = self._checked(features), self.config.feature_norm
         texts = self._cell_texts(regions, *features.shape[:3]) if self.config.region_texts else None
         inputs = self.cell_inputs(standardize(features) if norm else features)

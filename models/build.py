@@ -10,13 +10,17 @@ from gridlstm.models.lstm import LSTMCaptioner
 def build_model(
     config: ModelConfig, feature_size: int, vocabulary_size: int, backend: str = "auto"
 ) -> CaptioningModel:
-    """Builds a new model for features (B,R,S,feature_size). `config` is a recipe's `model`.
+    """Builds an untrained captioning model from its configuration.
 
     Args:
-        config: which kind of model, and its sizes.
-        feature_size: C of the features.
-        vocabulary_size: the words, with the three reserved ones.
+        config: the kind of model and its sizes, such as `PRESETS["bigrid"].model`.
+        feature_size: C, the number of channels of the features (B,R,S,C) or (B,N,C).
+        vocabulary_size: the number of word ids, including START, END and UNKNOWN.
         backend: "auto", or one of `gridlstm.backends()`.
+
+    Returns:
+        A `BiGridCaptioner`, an `AdaptiveCaptioner` or an `LSTMCaptioner`, according to the class of
+        `config`.
 
     Example:
         >>> from gridlstm.models import PRESETS, build_model

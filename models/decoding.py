@@ -34,7 +34,14 @@ class Decoder(Protocol):
 
 
 class Hypothesis(NamedTuple):
-    """A decoded caption."""
+    """Holds a caption that `beam_search`, `best_captions` or `sample` produced.
+
+    Attributes:
+        words: the word ids, without START and END.
+        log_probability: the model's log-probability of the words, and of END if the caption
+            finished. Neither a length penalty nor the settings of sampling change it.
+        finished: False if the caption was cut off at `max_words` words.
+    """
 
     words: list[int]  # without START and END
     log_probability: float  # of the words, and of END if it finished

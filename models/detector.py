@@ -15,15 +15,15 @@ _PADDING_LOGIT = -1e4  # its probability is 0, and its gradient no NaN
 
 
 class WordDetector(nn.Module):
-    """Predicts which common words an image's captions have, from features (B,R,S,C).
+    """Predicts from an image's features which common words its captions contain.
 
-    Column i of the result (B,words) is the probability that a caption has word FIRST_WORD + i.
-    Each cell votes through a logistic regression, and a word is absent only if all cells say so.
-    The weights are buffers: a captioner stores them, and its optimizer cannot reach them.
+    Each cell of the grid votes through a logistic regression, and a word is absent only if all
+    cells say so (noisy-OR). The weights are buffers, so a captioner stores them but its optimizer
+    does not change them. `gridlstm.captioning.detector_fit.fit_detector` fits them.
 
     Args:
-        feature_size: C.
-        words: how many of the most common words it detects.
+        feature_size: C, the number of channels of the features.
+        words: how many of the vocabulary's most common words it detects.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Example:
@@ -51,11 +51,28 @@ class WordDetector(nn.Module):
         return logits if mask is None else logits.where(mask[..., None], _PADDING_LOGIT)
 
     def forward(self, features: Tensor) -> Tensor:
+        """Computes the probability that each image's captions contain each word.
+
+        Args:
+            features: a grid (B,R,S,C), or region features (B,N,C).
+
+        Returns:
+            Probabilities (B,words). Column i is for word id i + 3, since the first three ids are
+            reserved.
+        """
         log_absent = F.logsigmoid(-self._cell_logits(features)).sum(1)
         return -log_absent.expm1().to(self.weight.dtype)
 
     def loss(self, features: Tensor, present: Tensor) -> Tensor:
-        """Returns the cross-entropy with `present` (B,words): sum over words, mean over images."""
+        """Computes the binary cross-entropy of the detector's predictions.
+
+        Args:
+            features: a grid (B,R,S,C), or region features (B,N,C).
+            present: bool, (B,words). True where one of the image's captions contains the word.
+
+        Returns:
+            A scalar, summed over the words and averaged over the images.
+        """
         logits = self._cell_logits(features)
         log_absent = F.logsigmoid(-logits).sum(1)
         log_present = torch.where(
@@ -65,6 +82,11 @@ class WordDetector(nn.Module):
 
     @torch.no_grad()
     def reset(self, frequencies: Tensor, cells: int) -> None:
-        """Resets it to predict `frequencies`, each in (0, 1), for any image of `cells` cells."""
+        """Resets the weights, so that the detector predicts the same probabilities for any image.
+
+        Args:
+            frequencies: (words,), those probabilities, each above 0 and below 1.
+            cells: the number of cells that an image has.
+        """
         self.weight.zero_()
         self.bias.copy_((-(-frequencies).log1p() / cells).expm1().log())

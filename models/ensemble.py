@@ -19,12 +19,14 @@ class EnsembleState(NamedTuple):
 
 
 class Ensemble:
-    """Averages the word probabilities of models that share a vocabulary and a device.
+    """Decodes with several models as one, by averaging their probabilities for each word.
 
-    Features and regions are each either one for all models, or a sequence with an item for each.
+    Pass it to `beam_search`, `best_captions` or `sample` in place of a model. Their `features` and
+    `regions` are then either one value for all models, or a list with an item for each model.
 
     Args:
-        models: captioners, of any kinds.
+        models: captioners that share a vocabulary and a device. They may be of different kinds, and
+            may read different features.
 
     Example:
         >>> import torch
@@ -48,12 +50,32 @@ class Ensemble:
         return items
 
     def start(self, features: Features, regions: Regions = None) -> EnsembleState:
+        """Encodes the images with every model, as `CaptioningModel.start` does with one.
+
+        Args:
+            features: one tensor for all models, or a list with one for each, of the same images.
+            regions: one `RegionTexts` for all models, or a list with one or None for each. None if
+                no model reads region texts.
+
+        Returns:
+            A decoding state with one empty caption for each image.
+        """
         grids, texts = self._per_model("features", features), self._per_model("regions", regions)
         if len(counts := {len(grid) for grid in grids}) > 1:
             raise ValueError(f"features must be of the same images; got {sorted(counts)} of them")
         return EnsembleState(tuple(map(decoding.start, self.models, grids, texts)))
 
     def step(self, state: EnsembleState, words: Tensor) -> tuple[Tensor, EnsembleState]:
+        """Appends one word to each caption, and scores the words that could follow.
+
+        Args:
+            state: a decoding state with K captions for each of B images.
+            words: (B,K), the word id to append to each caption; START in the first step.
+
+        Returns:
+            A tuple of the logarithm of the models' mean probabilities (B,K,vocabulary), and the new
+            state.
+        """
         members = zip(self.models, state.members, strict=True)
         logits, states = zip(*(model.step(member, words) for model, member in members), strict=True)
         if len(sizes := {scores.shape[-1] for scores in logits}) > 1:

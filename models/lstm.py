@@ -30,15 +30,17 @@ class LSTMState(NamedTuple):
 
 
 class LSTMCaptioner(SceneModel):
-    """One or two LSTM layers, which see the image only at the position before START.
+    """Captions images with one or two LSTM layers and no attention.
 
-    There, the first reads the scene vector, and the second the first's output plus the pooled
-    feature.
+    The layers see the image only once, in a step before START. In that step, the first layer reads
+    the scene vector: a projection of the word detector's probabilities if there is a detector, and
+    otherwise of the mean feature. A second layer reads the first one's output plus a projection of
+    the mean feature. `CaptioningModel` describes the methods.
 
     Args:
-        config: its sizes and parts.
-        feature_size: C of the features (B,R,S,C).
-        vocabulary_size: the words, with the three reserved ones.
+        config: the model's sizes and optional parts.
+        feature_size: C, the number of channels of the features (B,R,S,C) or (B,N,C).
+        vocabulary_size: the number of word ids, including START, END and UNKNOWN.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Example:

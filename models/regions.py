@@ -15,7 +15,16 @@ BoxedWords = tuple[Sequence[int], Sequence[float]]  # word ids, and a box
 
 @dataclasses.dataclass(frozen=True)
 class RegionTexts:
-    """Holds the region texts of B images, padded to M an image.
+    """Holds the region texts of B images. Make one with `pack`.
+
+    A region text is a short phrase with the box of the image that it describes. Every image is
+    padded to M texts.
+
+    Attributes:
+        words: the word ids of all texts, one text after the other.
+        starts: (B,M), the index in `words` at which each text begins.
+        boxes: (B,M,4), each text's x0, y0, x1, y1, as fractions of the backbone's input.
+        present: (B,M), False for padding.
 
     Example:
         >>> from gridlstm.models import RegionTexts
@@ -33,7 +42,16 @@ class RegionTexts:
     def pack(
         cls, regions: Sequence[Sequence[BoxedWords]], device: torch.device | str = "cpu"
     ) -> "RegionTexts":
-        """Packs `regions[image]`, which lists that image's texts, if any, each with its box."""
+        """Packs the region texts of a batch of images.
+
+        Args:
+            regions: for each image, a list of pairs `(word ids, box)`, which may be empty. A box is
+                x0, y0, x1, y1, as fractions of the backbone's input.
+            device: where to put the tensors.
+
+        Returns:
+            The `regions` argument of the models and the decoding functions.
+        """
         B, M = len(regions), max([1, *map(len, regions)])
         padding: BoxedWords = ((), (0, 0, 0, 0))
         flat = [region for texts in regions for region in (*texts, *[padding] * (M - len(texts)))]
@@ -49,10 +67,11 @@ class RegionTexts:
         ).to(device)
 
     def to(self, device: torch.device | str) -> "RegionTexts":
+        """Returns these texts with their tensors on `device`."""
         return RegionTexts(*moved(device, self.words, self.starts, self.boxes, self.present))
 
     def bucketed(self) -> "RegionTexts":
-        """Pads with absent texts and words, so that few shapes cover a data set."""
+        """Returns a copy with more padding, so that the batches of a data set have few shapes."""
         M, count = self.starts.shape[1], len(self.words)
         more = (0, (1 << max(M.bit_length(), 3)) - M)  # at least one, to own the further words
         ends = F.pad(self.starts[1:, :1], (0, 0, 0, 1), value=count)
@@ -64,9 +83,16 @@ class RegionTexts:
         )
 
     def coverage(self, rows: int, cols: int) -> Tensor:
-        """Marks the cells that each box covers, as (B,M,R,S).
+        """Marks the cells of a feature grid that each box covers.
 
         A box covers the cells whose centres it holds, and the cell that holds its own centre.
+
+        Args:
+            rows: R, the rows of the grid.
+            cols: S, its columns.
+
+        Returns:
+            A bool tensor (B,M,R,S).
         """
         x0, y0, x1, y1 = self.boxes[..., None].unbind(2)
         inner_rows, centre_row = _covered_cells(y0, y1, rows)
@@ -76,7 +102,18 @@ class RegionTexts:
         return (inner | centre) & self.present[..., None, None]
 
     def on_grid(self, embedding: Tensor, rows: int, cols: int) -> Tensor:
-        """Averages the bags of words of the texts that cover each cell: (B,R,S,d), 0 if none do."""
+        """Computes for each cell of a feature grid the mean vector of the texts that cover it.
+
+        A text's vector is the sum of its words' embeddings.
+
+        Args:
+            embedding: (vocabulary,d), the weight of a word embedding.
+            rows: R, the rows of the grid.
+            cols: S, its columns.
+
+        Returns:
+            A tensor (B,R,S,d), which is zero where no text covers a cell.
+        """
         # Not embedding_bag, whose backward has been known to wait for the GPU.
         places = torch.arange(len(self.words), device=self.words.device)
         texts = torch.searchsorted(self.starts.flatten()[1:], places, right=True)

@@ -71,22 +71,29 @@ def sample(
     top_p: float | None = None,
     generator: torch.Generator | None = None,
 ) -> list[list[Hypothesis]]:
-    """Draws `count` captions for each image, word by word. Temperature 0 is greedy decoding.
+    """Draws `count` random captions for each image, word by word.
 
-    The rules are beam search's: `min_words` to `max_words` words, no repeated n-gram if the config
-    forbids those, and never START or the unknown word. The log-probabilities are the model's own,
-    before those rules, the temperature, `top_k` and `top_p`.
+    The captions obey the same rules as in beam search. They have `min_words` to `max_words` words,
+    repeat no n-gram if `config` forbids that, and never hold START or the unknown word.
 
     Args:
-        model: a captioner or an Ensemble, in evaluation mode.
-        features: (B,R,S,C), or for an Ensemble, one such for each of its models.
-        config: the rules that a caption obeys.
-        regions: the images' region texts, if the model reads them.
-        count: captions for each image.
-        temperature: divides the logits.
-        top_k: draw only among so many of the likeliest words.
-        top_p: draw only among the likeliest words that together have this probability.
-        generator: the source of the draws, on any device.
+        model: a `CaptioningModel` or an `Ensemble`. Call `eval()` on each model first, unless you
+            want dropout.
+        features: a grid (B,R,S,C), or region features (B,N,C) if the model takes those. An
+            `Ensemble` also takes a list with one tensor for each of its models.
+        config: the limits on length and the rule against repeats. Its beam and length penalty are
+            not used.
+        regions: the images' `RegionTexts`; None for a model that does not read them.
+        count: the number of captions for each image.
+        temperature: divides the logits before each draw. 0 is greedy decoding.
+        top_k: draw only among this many of the likeliest words; None for all words.
+        top_p: draw only among the fewest likeliest words whose probabilities add up to this; None
+            for all words. It applies after `temperature` and `top_k`.
+        generator: the source of random numbers, on any device; None for PyTorch's default one.
+
+    Returns:
+        For each image, a list of `count` `Hypothesis` records. Their log-probabilities are the
+        model's own, before the rules, `temperature`, `top_k` and `top_p` apply.
 
     Example:
         >>> import torch

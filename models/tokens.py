@@ -64,10 +64,23 @@ class PaddedCaptions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PackedCaptions:
-    """Holds captions without padding, longest first and by position, as a PackedSequence does.
+    """Holds a batch of training captions without padding. Make one with `pack`.
 
-    The captions that reach a position are the first `counts[position]`, so a decoder drops the
-    finished ones by slicing. The counts stay on the host, and never cause a wait for the device.
+    The layout is that of PyTorch's `PackedSequence`. Captions are sorted longest first, and stored
+    position by position: all first words, then all second words, and so on. The captions that reach
+    a position are the first `counts[position]`, so a decoder drops the finished ones by slicing.
+    The counts stay on the host, so reading them never waits for a GPU.
+
+    Attributes:
+        images: (captions,), the index in the batch of each caption's image.
+        inputs: (sum(counts),), the word ids that the model reads: START, then each caption's words.
+        targets: (sum(counts),), the word ids that it must predict: each caption's words, then END.
+        counts: for each position, the number of captions that reach it.
+        order: each caption's index among those that `pack` was given, counted over all images.
+        most_per_image: the largest number of captions that any image has.
+        ranks: (captions,), how many captions of the same image come before each caption.
+        group_size: the largest number of captions that `grouped` puts in one group.
+        groups: the image of each of those groups, in ascending order; None if no image is divided.
 
     Example:
         >>> from gridlstm.models import PackedCaptions
@@ -90,7 +103,16 @@ class PackedCaptions:
     def pack(
         cls, captions: Sequence[Sequence[Sequence[int]]], device: torch.device | str = "cpu"
     ) -> "PackedCaptions":
-        """Packs each image's list of captions, which are word ids without START or END."""
+        """Packs the captions of a batch of images.
+
+        Args:
+            captions: for each image, a list of captions. A caption is a list of word ids, without
+                START or END. Images may have different numbers of captions.
+            device: where to put the tensors.
+
+        Returns:
+            The `captions` argument of `CaptioningModel.forward`.
+        """
         flat = [(image, words) for image, texts in enumerate(captions) for words in texts]
         if not flat:
             raise ValueError("captions must hold at least one caption")
@@ -117,15 +139,20 @@ class PackedCaptions:
         )
 
     def to(self, device: torch.device | str) -> "PackedCaptions":
+        """Returns these captions with their tensors on `device`."""
         tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
         copies: dict[str, Any] = dict(zip(tensors, moved(device, *tensors.values()), strict=True))
         return dataclasses.replace(self, **copies)
 
     def bucketed(self) -> "PackedCaptions":
-        """Pads the captions, so that few `counts` cover a data set. New targets are IGNORED.
+        """Pads the captions, so that the batches of a data set have few different `counts`.
 
-        The longest eighth, the rest of the longer half, and the shorter half each get one length.
-        The longest grows by one position at most.
+        The captions form three tiers: the longest eighth, the rest of the longer half, and the
+        shorter half. Each tier is padded to one length. The longest caption grows by one position
+        at most.
+
+        Returns:
+            The padded captions. The added targets are -100, which `F.cross_entropy` ignores.
         """
         total = self.counts[0]
         tiers = itertools.pairwise([0, -(-total // 8), -(-total // 2), total])
@@ -144,14 +171,15 @@ class PackedCaptions:
         return dataclasses.replace(self, inputs=inputs, targets=targets, counts=tuple(counts))
 
     def grouped(self) -> tuple[Tensor | None, "PackedCaptions"]:
-        """Divides the images that have far more captions than others into groups.
+        """Divides an image that has far more captions than the others into several groups.
 
-        `padded` gives every image as many slots as the fullest has captions. Call this first, and
-        treat each group as an image, so that few slots stay empty.
+        `padded` gives every image as many slots as the image with the most captions needs. Call
+        this first, and treat each group as an image, so that few slots stay empty.
 
         Returns:
-            The image of each group, or None if no image is divided; and these captions, in the
-            same order, with their groups as `images`.
+            A tuple `(groups, captions)`. `groups` has the image of each group, so that
+            `features[groups]` are the groups' features; it is None if no image is divided.
+            `captions` are these captions in the same order, with their groups as `images`.
 
         Example:
             >>> from gridlstm.models import PackedCaptions
@@ -172,7 +200,19 @@ class PackedCaptions:
         return CaptionSlots(self.images, K, self.images * K + self.ranks)
 
     def padded(self, images: int) -> PaddedCaptions:
-        """Lays out the inputs by image, for a batch of so many. Nothing is copied from the host."""
+        """Lays out `inputs` as a padded tensor (B,K,T), without copying anything from the host.
+
+        K is `most_per_image`, and T is the length of the longest caption with its START.
+
+        Args:
+            images: B, the number of images in the batch.
+
+        Returns:
+            A named tuple `(inputs, lengths, places)`. `inputs` (B,K,T) is padded with END.
+            `lengths` (B,K) is 0 where an image has fewer than K captions. `places` has the index of
+            each packed position in the flattened `inputs`, so `logits.flatten(0, 2)[places]` puts
+            logits (B,K,T,vocabulary) in the order of `targets`.
+        """
         (_, K, rows), T = self.slots(), len(self.counts)
         cells = rows * T + torch.arange(T, device=rows.device)[:, None]
         places = torch.cat([step[:count] for step, count in zip(cells, self.counts, strict=True)])

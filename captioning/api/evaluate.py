@@ -30,12 +30,14 @@ from gridlstm.captioning.runs.own_models import ModelClasses
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Holds scores, with what they were measured on. `print` shows it as the command does.
+    """Holds the result of `evaluate`. `print` shows it as `gridlstm evaluate` does.
 
     Attributes:
-        scores: the metrics, by pycocoevalcap's keys; empty for a split without references.
-        conditions: the images, the runs and the decoding; None for a split without references.
-        captions: an (image_id, caption) for each image, as in a results file.
+        scores: each metric's value, under pycocoevalcap's keys, such as "Bleu_4" and "CIDEr". It is
+            empty for a split without reference captions.
+        conditions: what the scores were measured on: the images, the runs and the decoding
+            settings. docs/captioning.md explains its fields. None for a split without references.
+        captions: a pair `(image_id, caption)` for each image, as in a COCO results file.
 
     Example:
         >>> Evaluation({"CIDEr": 0.5}, None, []).to_json()
@@ -47,7 +49,7 @@ class Evaluation:
     captions: list[Result] = dataclasses.field(repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        """Returns what `gridlstm evaluate --json` prints."""
+        """Returns the scores and conditions as the dictionary that `evaluate --json` prints."""
         return self.scores | (self.conditions.to_json() if self.conditions else {})
 
     def __str__(self) -> str:
@@ -81,31 +83,52 @@ def evaluate(
     device: torch.device | str | None = None,
     progress: bool = True,
 ) -> Evaluation:
-    """Captions one split and scores it, as `gridlstm evaluate` does.
+    """Captions one split and scores the captions, as `gridlstm evaluate` does.
 
     Args:
-        run: a folder from `train` or from `Captioner.save_pretrained`, or "owner/name" on the hub.
-        data: what `prepare_data` returned, or its folder; by default the run's training data.
+        run: what `train` returned, a folder from `train` or `Captioner.save_pretrained`, or
+            "owner/name" on the Hugging Face hub.
+        data: what `prepare_data` returned, or its folder. It must have been prepared with the run's
+            backbone. None uses the data that the run was trained on.
         split: "train", "val" or "test".
-        beam, length_penalty, max_words, no_repeat_ngram: as for `Captioner`; by default the run's.
-        sample: draw the words at random, in place of beam search.
-        temperature, top_k, top_p, seed: the settings of those draws. The first three imply them.
-        ensemble: further runs to decode with.
-        model_class: the class, or a list of classes, for runs with a model of your own.
-        spice: add SPICE, whose first use downloads a parser of 384 MB.
-        results: where to write a COCO results file too.
-        overwrite: replace that file, if it exists.
-        images: where the data's photographs have moved, if they are read.
-        skip_trained: leave out the images that the run trained on.
-        other_regions: accept region texts from another source than the run's.
-        backend: "auto", or one that `gridlstm doctor` lists.
-        device: by default the GPU, if there is one.
-        progress: show messages and bars on stderr.
+        beam: the beam width, up to 1,000; 1 is greedy decoding. None uses the run's.
+        length_penalty: beam search ranks captions by their log-probability, divided by their length
+            to this power. None uses the run's.
+        max_words: the most words in a caption, up to 1,000. None uses the run's.
+        no_repeat_ngram: no sequence of this many words occurs twice in a caption; 0 allows any
+            repeat. None uses the run's.
+        sample: draw each word at random, in place of beam search. Sampling cannot be combined with
+            `beam` or `length_penalty`.
+        temperature: divides the logits before each draw, and implies `sample`. None is 1.
+        top_k: draw among this many of the likeliest words, which implies `sample`. None is all
+            words.
+        top_p: draw among the fewest likeliest words whose probabilities add up to this, which
+            implies `sample`. None is all words.
+        seed: the random seed for sampling.
+        ensemble: further runs, whose word probabilities are averaged with those of `run`.
+        model_class: for a run with a model of your own, its class; or a list of classes.
+        spice: also compute SPICE, whose first use downloads a parser of 384 MB.
+        results: a path at which to write the captions as a COCO results file; None writes nothing.
+            A split without reference captions needs it.
+        overwrite: replace that file if it exists.
+        images: the folder of the photographs, if they have moved since `prepare_data`. They are
+            read only if the stored features do not fit a run, as after fine-tuning its backbone.
+        skip_trained: leave out any images that the run was trained on. Without it, a validation or
+            test split that holds such images is refused, unless the data set itself lists them in
+            its training split too.
+        other_regions: accept region texts from another file or detector than the run's.
+        backend: the kernels to use: "auto", or a backend that `gridlstm doctor` lists.
+        device: where the model runs; None picks the GPU if there is one.
+        progress: show messages and progress bars on stderr. False hides the bars, and leaves the
+            messages to the logger `gridlstm.captioning`.
+
+    Returns:
+        An `Evaluation`, with the scores, what they were measured on, and the captions.
 
     Raises:
         UserError: for bad input.
-        IncompleteError: if a metric fails or hangs, or `results` cannot be written. Its `result`
-            is the `Evaluation` without that part.
+        IncompleteError: if a metric fails or hangs, or `results` cannot be written. Its `result` is
+            the `Evaluation` without that part.
 
     Example:
         >>> result = evaluate("tests/fixtures/run-v3", "tests/fixtures/data-v3")

@@ -53,30 +53,54 @@ def prepare_data(
     caption_column: str | Sequence[str] | None = None,
     progress: bool = True,
 ) -> Data:
-    """Stores each image's features with its captions, as `gridlstm prepare` does.
+    """Computes each image's features and stores them with its captions, as `gridlstm prepare` does.
+
+    The features come from a backbone, which is a pretrained vision network, or from your own files.
+    docs/data.md describes the formats, the splits and the backbones.
 
     Args:
-        captions: a source of captions, or several.
-        out: a new folder, or one that the same call left unfinished.
-        images: the folder that the names are relative to, for all sources or for each; by default
-            the source's own.
-        features: in place of `images`, a folder with a .npy, .npz or .safetensors file for each
-            image: a grid (R,S,C), or regions (N,C) of any number.
-        split: "train", "val", "test" or "random", for all sources or for each.
-        limit: keep this many images.
-        seed: the random seed for `limit`, and for splits that are not given.
-        device, workers, batch_size: where the backbone runs, the threads that read files, and the
-            images that it takes at once.
-        backbone: a model of timm, or "hf:NAME" for one of transformers; by default ResNet-50.
-        stage, weights, size, resize, grid: which of its features, from which file of weights, the
-            side of its input after and before a crop, and the side to average the grid down to.
-        precision: "float32" or "bfloat16", for the backbone and any detector. The default, "auto",
-            is bfloat16 where the hardware multiplies it.
-        regions: a file of region texts, or "detect".
-        detector, detector_size, region_threshold: the detector, the shorter side of its input, and
-            the score that a region must exceed.
-        encoding, separator, file_column, caption_column: for a caption file that is ambiguous.
-        progress: show messages and bars on stderr.
+        captions: a caption file or folder (a "source"), or a list of them.
+        out: the folder to write. It must be new or empty, or one that the same call left
+            unfinished.
+        images: the folder that the images' names are relative to. Give one for all sources, or a
+            list with one for each. None uses each source's own folder.
+        features: a folder of your own features, in place of `images`. It has a .npy, .npz or
+            .safetensors file for each image, which holds a grid (R,S,C) or any number of region
+            features (N,C). The options for a backbone and for region texts then do not apply.
+        split: "train", "val", "test" or "random", for all sources or as a list with one for each.
+            None uses the splits that a source gives, and splits at random if it gives none.
+        limit: keep only this many images; None keeps all.
+        seed: the random seed for `limit` and for random splits.
+        device: where the backbone runs; None picks the GPU if there is one.
+        workers: the number of threads that read files; None uses as many as torch does.
+        batch_size: the number of images in one pass of the backbone; None suits it to the device.
+        backbone: the name of a timm model, or "hf:NAME" for a model of transformers. None is
+            ResNet-50.
+        stage: which of the backbone's outputs to store: the index of a stage, from 0, or "top" for
+            the vector that its classifier reads. None is its last grid.
+        weights: a safetensors or `state_dict` file for a timm backbone; None uses timm's weights.
+        size: the side of the backbone's input, in pixels; None uses the model's own.
+        resize: stretch each image to a square of this side, and crop the input from its centre.
+            None stretches the image to the input's size, and crops nothing.
+        grid: average the features down to this many rows and columns; None keeps the backbone's.
+        precision: "float32" or "bfloat16", for the backbone and any detector. None or "auto" is
+            bfloat16 where the hardware supports it.
+        regions: the source of region texts (phrases with boxes), for the models that read them. It
+            is a file, or "detect" to run an object detector. None stores no region texts.
+        detector: the detector for "detect", as a Hugging Face model or a folder. None is
+            "facebook/detr-resnet-50".
+        detector_size: the shorter side of the detector's input, in pixels; None uses its own.
+        region_threshold: keep the regions that score above this. None is 0.73 for a detector's
+            probabilities, and 1.0 for DenseCap's logits.
+        encoding: the text encoding of the caption files; None detects it.
+        separator: the character between the columns of a table; None detects it.
+        file_column: the column with the images, as a name or a number from 1; None detects it.
+        caption_column: the column with the captions, or a list of such columns; None detects it.
+        progress: show messages and progress bars on stderr. False hides the bars, and leaves the
+            messages to the logger `gridlstm.captioning`.
+
+    Returns:
+        The opened folder, as a `Data` that `train` and `evaluate` take.
 
     Raises:
         UserError: for bad input. Its message names the options as the command spells them.

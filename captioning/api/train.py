@@ -21,13 +21,13 @@ from gridlstm.models import CaptioningModel
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """Sums up what `train` did. It stands for its folder wherever a path is taken.
+    """Holds the result of `train`. Pass it wherever the path of the run's folder is expected.
 
     Attributes:
         folder: the run's folder.
-        history: all of its epochs, with those before it was resumed.
-        best: the epoch whose weights are kept. It is epoch 0, which `history` does not list, if
-            no epoch improved on the weights from `init`.
+        history: an `Epoch` for each finished epoch, including those from before a resume.
+        best: the epoch whose weights are kept. If no epoch improved on the weights from `init`, it
+            is epoch 0, which `history` does not list.
     """
 
     folder: Path
@@ -66,23 +66,33 @@ def train(
     device: torch.device | str | None = None,
     progress: bool = True,
 ) -> Training:
-    """Trains a captioner, and keeps the weights with the best validation CIDEr.
+    """Trains a captioner, and keeps the weights with the best CIDEr on the validation split.
 
-    It is `gridlstm train`, also under torchrun. Interrupting it saves the run first.
+    It does what `gridlstm train` does, and also works under torchrun. If you interrupt it, it saves
+    the run first. docs/training.md explains the settings.
 
     Args:
         data: what `prepare_data` returned, or its folder.
-        out: a new folder for the run.
-        model: a preset's name, or a subclass of `CaptioningModel`; "bigrid" for a new run.
-        epochs, seed: the number of epochs and the random seed; by default the preset's.
-        config: a TOML or JSON file of settings.
-        settings: values by name, bare or in their sections. They override `config`.
-        resume: go on from the last checkpoint in `out`.
-        init: another run, whose model and weights to start from. Its `training` settings are
-            not taken.
-        backend: "auto", or one that `gridlstm doctor` lists.
-        device: by default the GPU, if there is one.
-        progress: show messages and bars on stderr.
+        out: the folder for the run, which gets its settings, vocabulary and weights. It must be new
+            or empty, unless you resume.
+        model: a preset's name, or a subclass of `CaptioningModel`. None is "bigrid", or with
+            `resume` or `init` that run's model. A class of your own must always be given.
+        epochs: the number of epochs. None takes it from the settings; on a small data set, the
+            preset's number is raised to reach `min_updates`.
+        seed: the random seed; None takes it from the settings.
+        config: a TOML or JSON file of settings that override the preset's.
+        settings: settings that override the preset's and those of `config`. Name them alone, as in
+            `{"dropout": 0.1}`, or by section, as in `{"model": {"dropout": 0.1}}`.
+        resume: continue from the last checkpoint in `out`.
+        init: the folder of another run, whose model and weights to start from. Its `training`
+            settings are not taken over. None starts from random weights.
+        backend: the kernels to use: "auto", or a backend that `gridlstm doctor` lists.
+        device: where the model runs; None picks the GPU if there is one.
+        progress: show messages and progress bars on stderr. False hides the bars, and leaves the
+            messages to the logger `gridlstm.captioning`.
+
+    Returns:
+        A `Training`, which `evaluate` and `Captioner.load` take as the run.
 
     Raises:
         UserError: for bad input, and if the training diverges.

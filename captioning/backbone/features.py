@@ -46,18 +46,25 @@ class BackboneOptions:
 
 
 class Backbone:
-    """Turns preprocessed images into grids of features (B,R,S,C).
+    """Turns preprocessed images into grids of features, with a pretrained vision network.
+
+    Call it with a list of images, each from `spec.preprocessing.apply(pil_image)`. It returns
+    float16 features (B,R,S,C), without gradients. `Backbone(data.backbone, device)` is the network
+    that made the features of a `Data`.
 
     Args:
-        spec: a stored spec, such as `Data.backbone`, or a name that `prepare --backbone` takes.
+        spec: a stored record of a network, such as `Data.backbone` or `Run.backbone`, or a name
+            that `prepare_data` takes as `backbone`.
         device: the device to run on.
-        state: a state_dict of `module`, to use with a stored spec in place of a download.
-        options: departures from a named model's last grid, weights, input size and precision.
+        state: a `state_dict` of `module`, such as `Data.backbone_state()`, to use with a stored
+            record. None loads the network's own weights, which may download them.
+        options: for a network that is given by name, another stage, file of weights, input size,
+            grid or precision. None keeps the network's defaults.
 
     Attributes:
-        module: the network: differentiable, from `batch`'s images to features.
-        spec: what it takes to get the same features again.
-        batch_size: the number of images that suits a call on this device.
+        module: the network itself. It maps the result of `batch` to features, with gradients.
+        spec: the record from which the same network can be built again.
+        batch_size: the number of images that suits one call on this device.
 
     Example:
         >>> from PIL import Image
@@ -86,7 +93,14 @@ class Backbone:
         self.batch_size = _CPU_BATCH_SIZES[self._precision] if is_cpu else _GPU_BATCH_SIZE
 
     def batch(self, images: Sequence[np.ndarray]) -> Tensor:
-        """Stacks preprocessed images as (B,3,height,width) on the device."""
+        """Stacks preprocessed images into the input of `module`.
+
+        Args:
+            images: arrays (height,width,3), from `spec.preprocessing.apply`.
+
+        Returns:
+            A tensor (B,3,height,width) on the backbone's device.
+        """
         return torch.from_numpy(np.stack(images)).to(self._device).permute(0, 3, 1, 2)
 
     @torch.no_grad()

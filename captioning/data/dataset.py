@@ -32,21 +32,27 @@ from gridlstm.captioning.pretrained.state_dicts import read_safetensors
 
 
 class Data:
-    """Opens a DATA folder. Features and regions are mapped, and read only when asked for.
+    """Opens a prepared data set: a folder of features, captions and splits.
+
+    An image is addressed by its row, which is its index in `images`. Features and region texts are
+    memory-mapped, and read only when you ask for them.
 
     Args:
-        folder: from `gridlstm prepare`.
+        folder: a folder that `prepare_data` or `gridlstm prepare` wrote.
 
     Attributes:
+        folder: that folder.
+        image_folder: the folder that the images' names are relative to.
         images: a `CaptionedImage` for each row.
-        sizes: each image's own height and width; None with your own features.
+        sizes: each photograph's own height and width. An item is None with your own features.
         digests: the SHA-256 of each image's bytes, in hex; None before format version 3.
-        repeated_across_splits: how many pictures the user's own lists put in several splits,
-            under different names or as twins; None before format version 3.
-        feature_shape: (R,S,C): the grid's rows and columns, and its channels. For region
-            features, (N,C), where N is the most that an image has.
-        backbone: how the features were made; None if they are your own.
-        region_spec: how the regions were made; None without any.
+        repeated_across_splits: how many pictures the data set's own lists put in several splits,
+            under different names or as resized copies; None before format version 3.
+        feature_shape: (R,S,C), the rows, columns and channels of an image's grid. For region
+            features it is (N,C), where N is the most regions that any image has.
+        backbone: a record of the network that made the features, which `Backbone` takes; None if
+            the features are your own.
+        region_spec: a record of where the region texts came from; None if there are none.
 
     Example:
         >>> data = Data("tests/fixtures/data-v2")
@@ -98,14 +104,25 @@ class Data:
         return self.backbone.preprocessing
 
     def split(self, name: str) -> list[int]:
-        """Returns the rows of one split."""
+        """Lists the rows of one split.
+
+        Args:
+            name: "train", "val" or "test".
+
+        Returns:
+            Indices into `images`. The list is empty if the data has no such split.
+        """
         return [row for row, image in enumerate(self.images) if image.split == name]
 
     def features(self, rows: Sequence[int]) -> Tensor:
-        """Returns the features of some rows, in float16.
+        """Reads the features of some images. A row's checksum is verified when it is first read.
 
-        Their shape is (len(rows),R,S,C), or (len(rows),N,C) with zeros after an image's regions. A
-        row is compared with its checksum when it is first read.
+        Args:
+            rows: indices into `images`.
+
+        Returns:
+            A float16 tensor (len(rows),R,S,C). For region features it is (len(rows),N,C), with rows
+            of zeros after an image's last region.
         """
         indices = (range(len(self.images))[row] for row in rows)  # which may count from the end
         features = [self._features[self._starts[i] : self._starts[i + 1]] for i in indices]
@@ -121,7 +138,18 @@ class Data:
         return stack_features(features) if features else torch.empty(0, *self.feature_shape).half()
 
     def regions(self, row: int) -> list[Region]:
-        """Returns an image's regions above the threshold, in fractions of the backbone's input."""
+        """Reads the region texts of an image.
+
+        Args:
+            row: an index into `images`.
+
+        Returns:
+            The regions that scored above the threshold, with their boxes as fractions of the
+            backbone's input.
+
+        Raises:
+            UserError: if the data was prepared without region texts.
+        """
         if self.region_spec is None:
             raise UserError(
                 f"{self.folder} has no regions. Prepare it with --regions FILE or --regions detect"
@@ -131,27 +159,57 @@ class Data:
             return parse_stored(line.tobytes(), list[Region])
 
     def regions_in(self, row: int, window: Box) -> list[Region]:
-        """Returns the `regions` that another crop leaves, in fractions of that crop."""
+        """Reads the region texts of an image, for another crop than the backbone's.
+
+        Args:
+            row: an index into `images`.
+            window: the crop's x0, y0, x1, y1, as fractions of the whole image.
+
+        Returns:
+            The regions that remain in the crop, with their boxes as fractions of the crop.
+        """
         to_image = self.preprocessing.box_to_image
         return regions_within((r._replace(box=to_image(r.box)) for r in self.regions(row)), window)
 
     def path(self, row: int) -> Path:
-        """Returns the file that holds an image: its own, or this folder's `images.bin`.
+        """Finds the file that holds an image.
 
-        With your own features, it is their file.
+        Args:
+            row: an index into `images`.
+
+        Returns:
+            The image's own file, or this folder's `images.bin` if the image was copied into it.
+            With your own features, it is the file of features.
         """
         if self._spans[row]:
             return self.folder / layout.EMBEDDED
         return self.image_folder / self.images[row].file
 
     def content(self, row: int) -> ImageIdentity:
-        """Returns an image's digest and fingerprint, if the folder's format version has them."""
+        """Returns what identifies an image, so that its copies can be found.
+
+        Args:
+            row: an index into `images`.
+
+        Returns:
+            A pair of the image's SHA-256 and its perceptual fingerprint. Each is None if the folder
+            does not store it, as in older format versions.
+        """
         return ImageIdentity(self.digests[row] if self.digests else None, self._fingerprints[row])
 
     def image(self, row: int, least_side: int | None = None) -> Image.Image:
-        """Loads a picture, upright and in RGB. Another one under its name is refused.
+        """Loads a photograph.
 
-        With `least_side`, a large JPEG comes reduced, but with no side shorter than that.
+        Args:
+            row: an index into `images`.
+            least_side: decode a large JPEG at a reduced size, with no side shorter than this many
+                pixels. None decodes it at full size.
+
+        Returns:
+            A PIL image, upright and in RGB.
+
+        Raises:
+            UserError: if the file is missing, or is no longer the picture that was prepared.
         """
         image = load_image(self._checked_source(row), least_side)
         if self.sizes[row] not in (None, full_size(image)):  # all that version 2 has
@@ -159,7 +217,7 @@ class Data:
         return image
 
     def check_image(self, row: int) -> None:
-        """Raises UserError if the image's bytes are missing, or are not the prepared ones."""
+        """Raises `UserError` if the file of image `row` is missing, or has changed."""
         self._checked_source(row)
 
     def _checked_source(self, row: int) -> Path | EmbeddedImage:
@@ -188,16 +246,32 @@ class Data:
         return self.image(row, self.backbone.decoded_side if self.backbone else None)
 
     def pixels(self, row: int) -> np.ndarray:
-        """Computes the backbone's input from an image's file."""
+        """Loads a photograph, and preprocesses it for the backbone.
+
+        Args:
+            row: an index into `images`.
+
+        Returns:
+            An array (height,width,3), as a `Backbone` takes it.
+        """
         return self.preprocessing.apply(self._image_as_prepared(row))
 
     def augmented(self, row: int, random: np.random.Generator) -> tuple[np.ndarray, list[Region]]:
-        """Returns the `pixels` of a random crop, and any regions in fractions of that crop."""
+        """Loads a photograph, and preprocesses a random crop of it for the backbone.
+
+        Args:
+            row: an index into `images`.
+            random: the generator that chooses the crop.
+
+        Returns:
+            A tuple of the crop's pixels, as from `pixels`, and a list of its region texts, with
+            their boxes as fractions of the crop. The list is empty if the data has none.
+        """
         pixels, window = self.preprocessing.augment(self._image_as_prepared(row), random)
         return pixels, self.regions_in(row, window) if self.region_spec else []
 
     def backbone_state(self) -> dict[str, Tensor] | None:
-        """Returns the `state` for Backbone, if the folder has a copy of its weights."""
+        """Returns the folder's copy of the weights, as the `state` of `Backbone`; None if none."""
         if not (self.backbone and self.backbone.weights_sha256):
             return None
         return read_safetensors(self.folder / layout.WEIGHTS)

@@ -93,11 +93,16 @@ def tokenize(caption: str, rules: TextConfig = BIGRID_RULES) -> list[str]:
 
 
 class Vocabulary:
-    """Maps words to their ids and back: `words[id]` is a word.
+    """Maps words to their ids and back. `Vocabulary.build` makes one from captions.
 
     Args:
-        words: the reserved ones first, which no caption can spell.
-        rules: how a caption is cut into words.
+        words: all words in the order of their ids. The first three must be the reserved ones,
+            "<start>", "<end>" and "<unknown>", which no caption can spell.
+        rules: how a caption is split into words.
+
+    Attributes:
+        words: the list of words, so that `words[id]` is the word with that id.
+        rules: the `TextConfig` that it was given.
 
     Example:
         >>> vocabulary = Vocabulary.build(["A dog runs.", "A cat"], TextConfig(min_count=1))
@@ -117,7 +122,15 @@ class Vocabulary:
 
     @classmethod
     def build(cls, captions: Iterable[str], rules: TextConfig = BIGRID_RULES) -> "Vocabulary":
-        """Builds one from training captions: the words that `rules` keep, commonest first."""
+        """Builds a vocabulary from training captions.
+
+        Args:
+            captions: the texts.
+            rules: how a caption is split into words, and which words are common enough to keep.
+
+        Returns:
+            A vocabulary of the reserved words and then the kept words, the most common first.
+        """
         min_count = rules.min_count
         chunks = collections.Counter(itertools.chain.from_iterable(map(str.split, captions)))
         counts: collections.Counter[str] = collections.Counter()
@@ -135,10 +148,24 @@ class Vocabulary:
         return len(self.words)
 
     def encode(self, caption: str) -> list[int]:
-        """Returns the ids of a caption's words, without the start and end tokens."""
+        """Turns a text into word ids.
+
+        Args:
+            caption: the text.
+
+        Returns:
+            The ids, without START and END. A word outside the vocabulary becomes UNKNOWN.
+        """
         return [self._ids.get(word, UNKNOWN) for word in tokenize(caption, self.rules)]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Returns a text that encodes to the same ids."""
+        """Turns word ids into a text.
+
+        Args:
+            ids: the word ids, such as `Hypothesis.words`.
+
+        Returns:
+            A text that encodes to the same ids.
+        """
         text = _SPACE_BEFORE_STOP.sub("", " ".join(self.words[word_id] for word_id in ids))
         return _SPACE_BETWEEN_CHARACTERS.sub("", text) if self.rules.split_unspaced else text

@@ -42,16 +42,26 @@ _Result = TypeVar("_Result")
 
 
 class Captioner:
-    """Captions images with a trained model. `Captioner.load` opens one from disk.
+    """Captions images with a trained model. Open one with `Captioner.load`.
 
-    In an ensemble, `run`, `model` and the decoding settings are those of the first run. An image is
-    a path, a PIL image, or an array or tensor of pixels: (H,W,C) or (C,H,W), from 0 to 255 or from
-    0 to 1. One with four axes is a batch. For a run that was trained on your own features, an image
-    is a file or an array of those.
+    The methods take an image in any of these forms:
+
+    - The path of a file, or a PIL image.
+    - A NumPy array or a tensor of pixels, shaped (H,W), (H,W,C) or (C,H,W). It has one channel, or
+      its channels are RGB or RGBA, so convert OpenCV's BGR first. Values run from 0 to 255, or as
+      floats from 0 to 1; normalized values are refused. `caption`, `explain` and `n_best` take an
+      array with four axes as a batch.
+    - For a run that was trained on your own features, a file or an array of such features. That run
+      takes no photographs.
 
     Args:
-        run: the folder's vocabulary, backbone and decoding settings.
+        run: the opened run, which gives the vocabulary, the backbone and the decoding settings.
         model: a model of that run's recipe, on the device to decode on.
+
+    Attributes:
+        run: the `Run`. In an ensemble it is the first run, whose decoding settings apply.
+        model: that run's `CaptioningModel`.
+        device: the device that the model is on.
 
     Example:
         >>> captioner = Captioner.load("tests/fixtures/run-v1", "cpu")
@@ -85,25 +95,37 @@ class Captioner:
         seed: int = 0,
         model_class: ModelClasses = None,
     ) -> "Captioner":
-        """Opens a run, or several as an ensemble.
+        """Opens a trained run, or several runs as an ensemble.
+
+        Captions come from beam search, unless you give `temperature`, `top_k` or `top_p`. Any of
+        those turns on sampling, and each call then draws new captions. Sampling cannot be combined
+        with `length_penalty`, or with the `beam` of a method.
 
         Args:
-            run: a folder from `gridlstm train`, or "owner/name" on the Hugging Face hub; or several
-                with one vocabulary.
-            device: by default the GPU, if there is one.
-            backend: "auto", or one that `gridlstm doctor` lists.
-            regions: a file of regions or "detect", for a model that reads them; by default the
-                run's own detector.
-            length_penalty: ranks captions by log-probability / length ** this; by default the
-                run's.
-            max_words: cuts a caption that has not ended by then; by default the run's.
-            no_repeat_ngram: no sequence of so many words comes twice in a caption, and 0 lifts that
-                rule; by default the run's.
-            temperature: draws captions at random, in place of beam search.
-            top_k: draws each word among so many of the likeliest.
-            top_p: draws each word among the likeliest that together have this probability.
-            seed: the random seed of those draws.
-            model_class: the class, or a list of classes, for runs with a model of your own.
+            run: a folder from `train` or `save_pretrained`, or "owner/name" on the Hugging Face
+                hub. A list of runs with one vocabulary forms an ensemble, which averages their word
+                probabilities.
+            device: where the model runs; None picks the GPU if there is one.
+            backend: the kernels to use: "auto", or a backend that `gridlstm doctor` lists.
+            regions: for a model that reads region texts, a file of regions or "detect". None uses
+                the detector that the run's data was prepared with.
+            length_penalty: beam search ranks captions by their log-probability, divided by their
+                length to this power. None uses the run's.
+            max_words: the most words in a caption, up to 1,000. None uses the run's.
+            no_repeat_ngram: no sequence of this many words occurs twice in a caption; 0 allows any
+                repeat. None uses the run's.
+            temperature: divides the logits before each draw; 0 is greedy. None is 1 when sampling.
+            top_k: draw each word among this many of the likeliest. None is all words.
+            top_p: draw each word among the fewest likeliest words whose probabilities add up to
+                this. None is all words.
+            seed: the random seed for sampling.
+            model_class: for a run with a model of your own, its class; or a list of classes.
+
+        Returns:
+            A captioner with the weights of each run's best epoch.
+
+        Raises:
+            UserError: if a run cannot be read, or the runs cannot form an ensemble.
         """
         sampling = None
         if (temperature, top_k, top_p) != (None, None, None):
@@ -133,13 +155,17 @@ class Captioner:
     def from_pretrained(
         cls, name: StrPath, *, revision: str | None = None, token: str | None = None, **options: Any
     ) -> "Captioner":
-        """Opens what `save_pretrained` or `push_to_hub` stored.
+        """Opens a run that `save_pretrained` or `push_to_hub` stored.
 
         Args:
-            name: a folder, or else a model on the Hugging Face hub, as "owner/name".
-            revision: a branch, tag or commit there.
-            token: for a private model; by default the one that you are logged in with.
-            **options: those of `load`.
+            name: a folder or, if there is no such folder, "owner/name" on the Hugging Face hub.
+            revision: a branch, tag or commit on the hub; None is the main branch.
+            token: the hub's access token, for a private model; None uses the one that you are
+                logged in with.
+            **options: any keyword of `load`, such as `device` or `model_class`.
+
+        Returns:
+            The captioner, as `load` returns it.
         """
         return cls.load(sharing.fetch(name, revision, token), **options)
 
@@ -151,15 +177,16 @@ class Captioner:
         evaluations: Sequence[Scored] = (),
         license: str = "unknown",
     ) -> None:
-        """Stores what captioning needs, with a model card, and without any path of yours.
+        """Writes a folder to share, with all that captioning needs and a model card.
 
-        That includes the backbone's weights, if they are fine-tuned or from your disk.
+        The folder holds none of your paths. It does hold the backbone's weights, if they are
+        fine-tuned or came from your disk. An ensemble cannot be saved as one.
 
         Args:
             folder: a new or an empty folder.
-            dataset: what the card calls the training data.
+            dataset: the name of the training data, for the model card; None leaves it unnamed.
             evaluations: results of `evaluate` for this run, whose scores the card states.
-            license: the hub's identifier for the terms that you share it on, such as "mit".
+            license: the hub's identifier for the licence that you share it under, such as "mit".
         """
         if len(self._members) > 1:
             raise UserError("an ensemble cannot be shared as one. Share each of its runs")
@@ -175,14 +202,20 @@ class Captioner:
         evaluations: Sequence[Scored] = (),
         license: str = "unknown",
     ) -> str:
-        """Uploads what `save_pretrained` stores to the Hugging Face hub. Returns the commit's URL.
+        """Uploads what `save_pretrained` writes to the Hugging Face hub.
 
         Args:
-            name: "owner/name". The model is made if it is not there, and else replaced.
-            private: refuse a repository that is public. False makes a new one public, and leaves
-                one that exists as it is.
-            token: by default the one that you are logged in with.
-            dataset, evaluations, license: as for `save_pretrained`.
+            name: the repository, as "owner/name". It is created if it does not exist. Otherwise the
+                files of an earlier push are replaced.
+            private: True creates a private repository, and refuses an existing public one. False
+                creates a public one, and leaves the visibility of an existing one as it is.
+            token: the hub's access token; None uses the one that you are logged in with.
+            dataset: the name of the training data, for the model card; None leaves it unnamed.
+            evaluations: results of `evaluate` for this run, whose scores the card states.
+            license: the hub's identifier for the licence that you share it under, such as "mit".
+
+        Returns:
+            The URL of the commit.
         """
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder, dataset=dataset, evaluations=evaluations, license=license)
@@ -190,11 +223,20 @@ class Captioner:
 
     @property
     def runs(self) -> list[Run]:
-        """Lists the runs of an ensemble, or the one run."""
+        """Lists the runs of an ensemble, or else the one run."""
         return [member.run for member in self._members]
 
     def decoding(self, beam: int | None = None) -> dict[str, float]:
-        """Returns the settings that decide the captions, by name."""
+        """Returns the decoding settings that this captioner uses.
+
+        Args:
+            beam: the beam width; None uses the run's.
+
+        Returns:
+            A dictionary with `min_words`, `max_words` and `no_repeat_ngram`. Beam search adds
+            `beam` and `length_penalty`. Sampling adds `temperature` and `seed`, and `top_k` and
+            `top_p` if they were given.
+        """
         options = self._options
         settings = dataclasses.asdict(options.config(self.run, beam))
         if options.sampling is None:
@@ -204,12 +246,23 @@ class Captioner:
 
     @property
     def attending_run(self) -> Run | None:
-        """Returns the run whose maps `explain` gives: the first whose model has attention."""
+        """Returns the first run whose model has attention, or None. `explain` gives its maps."""
         member = first_with_attention(self._members)
         return member.run if member else None
 
     def caption(self, images: Source | Iterable[Source], beam: int | None = None) -> list[str]:
-        """Returns one caption for each image. `beam` defaults to the run's."""
+        """Captions images.
+
+        Args:
+            images: one image or several, in any form that `Captioner` lists.
+            beam: the beam width, up to 1,000; 1 is greedy decoding. None uses the run's.
+
+        Returns:
+            A list with the text of one caption for each image, even if there is only one image.
+
+        Raises:
+            UserError: if an image cannot be read. `describe` goes on to the next image instead.
+        """
         return [
             _raise_if_error(result).caption for result in self.describe(self._as_list(images), beam)
         ]
@@ -217,7 +270,18 @@ class Captioner:
     def explain(
         self, images: Source | Iterable[Source], beam: int | None = None
     ) -> list[Explanation]:
-        """Captions images, with each word's attention map and visual grounding probability."""
+        """Captions images, and tells where the model looked for each word.
+
+        Args:
+            images: one image or several, in any form that `Captioner` lists.
+            beam: the beam width; None uses the run's.
+
+        Returns:
+            A list with an `Explanation` for each image.
+
+        Raises:
+            UserError: if an image cannot be read. `explain_each` goes on to the next image instead.
+        """
         return [
             _raise_if_error(result) for result in self.explain_each(self._as_list(images), beam)
         ]
@@ -225,30 +289,70 @@ class Captioner:
     def describe(
         self, images: Sequence[Source], beam: int | None = None
     ) -> Iterator[Caption | UserError]:
-        """Yields each image's caption with its probability, or else why it cannot be read."""
+        """Captions images lazily, and goes on past those that cannot be read.
+
+        Args:
+            images: a list of images, even if there is only one.
+            beam: the beam width; None uses the run's.
+
+        Yields:
+            For each image in order, a `Caption`, or the `UserError` that says why it cannot be
+            read.
+        """
         for result in self.rank_each(images, 1, beam):
             yield result if isinstance(result, UserError) else _as_caption(result[0])
 
     def explain_each(
         self, images: Sequence[Source], beam: int | None = None
     ) -> Iterator[Explanation | UserError]:
-        """Yields what `explain` gives for each image, or else why it cannot be read."""
+        """Does what `explain` does, but lazily, and goes on past images that cannot be read.
+
+        Args:
+            images: a list of images, even if there is only one.
+            beam: the beam width; None uses the run's.
+
+        Yields:
+            For each image in order, an `Explanation`, or the `UserError` that says why it cannot be
+            read.
+        """
         rankings = self.rank_each(images, 1, beam, attend=True)
         return (result if isinstance(result, UserError) else result[0] for result in rankings)
 
     def n_best(
         self, images: Source | Iterable[Source], count: int, beam: int | None = None
     ) -> list[list[Caption]]:
-        """Returns each image's `count` best captions, best first. The run's beam widens to that."""
+        """Finds several captions for each image, by beam search.
+
+        Args:
+            images: one image or several, in any form that `Captioner` lists.
+            count: the number of captions for each image, up to 1,000.
+            beam: the beam width, at least `count`. None uses the run's, widened to `count` if it is
+                narrower.
+
+        Returns:
+            For each image, a list of its `count` best `Caption` records, best first.
+
+        Raises:
+            UserError: if an image cannot be read, or if the captioner samples and `count` is above
+                1.
+        """
         rankings = self.rank_each(self._as_list(images), count, beam)
         return [list(map(_as_caption, _raise_if_error(result))) for result in rankings]
 
     def rank_each(
         self, images: Sequence[Source], count: int, beam: int | None = None, *, attend: bool = False
     ) -> Iterator[list[Explanation] | UserError]:
-        """Yields each image's `count` best captions, or else why it cannot be read.
+        """Does what `n_best` does, but lazily, and goes on past images that cannot be read.
 
-        Their words have attention only with `attend`.
+        Args:
+            images: a list of images, even if there is only one.
+            count: the number of captions for each image, up to 1,000.
+            beam: the beam width, as for `n_best`.
+            attend: compute each word's `attention` and `grounding`, which are otherwise None.
+
+        Yields:
+            For each image in order, a list of `Explanation` records, best first, or the `UserError`
+            that says why it cannot be read.
         """
         return search_images(Search(self._members, self._options, beam, attend, count), images)
 
@@ -259,12 +363,17 @@ class Captioner:
         *,
         regions: Sequence[Sequence[Region]] | None = None,
     ) -> list[Caption]:
-        """Returns a caption for each image, from its features.
+        """Captions images from features that you have already computed.
 
         Args:
-            features: (B,R,S,C), from the run's backbone; or (B,N,C), padded with rows of zeros.
-            beam: the beam's width; by default the run's.
-            regions: a list for each image, if the model reads regions.
+            features: a grid (B,R,S,C) from the run's backbone, or region features (B,N,C) that are
+                padded with rows of zeros.
+            beam: the beam width; None uses the run's.
+            regions: for each image, a list of `Region` records, which may be empty. None for a
+                model that reads no region texts.
+
+        Returns:
+            A list with a `Caption` for each image.
         """
         search = self._make_search(beam)
         batch = {encoder: encoder.from_features(features, regions) for encoder in search.encoders}
@@ -278,13 +387,17 @@ class Captioner:
         *,
         backbone: Backbone | None = None,
     ) -> list[str]:
-        """Returns the text of a caption for each of some prepared images.
+        """Captions images of a prepared data set.
 
         Args:
-            data: prepared with the run's backbone.
-            rows: the images, such as `data.split("test")`.
-            beam: the beam's width; by default the run's.
-            backbone: a backbone in training, whose features replace the stored ones.
+            data: a data set that was prepared with the run's backbone.
+            rows: indices into `data.images`, such as `data.split("test")`.
+            beam: the beam width; None uses the run's.
+            backbone: a backbone that is being fine-tuned, to compute the features with in place of
+                the stored ones. None uses the run's features.
+
+        Returns:
+            A list with the text of a caption for each row.
         """
         members = list(self._members)
         if backbone is not None:
@@ -297,7 +410,16 @@ class Captioner:
     def describe_rows(
         self, data: Data, rows: Sequence[int], beam: int | None = None
     ) -> list[Caption]:
-        """Returns what `describe` gives, for prepared images."""
+        """Captions images of a prepared data set, with each caption's log-probability.
+
+        Args:
+            data: a data set that was prepared with the run's backbone.
+            rows: indices into `data.images`, such as `data.split("test")`.
+            beam: the beam width; None uses the run's.
+
+        Returns:
+            A list with a `Caption` for each row.
+        """
         return [
             _as_caption(result) for result in self._search_rows(self._make_search(beam), data, rows)
         ]
@@ -305,7 +427,16 @@ class Captioner:
     def explain_rows(
         self, data: Data, rows: Sequence[int], beam: int | None = None
     ) -> list[Explanation]:
-        """Returns what `explain` gives, for prepared images."""
+        """Captions images of a prepared data set, and tells where the model looked for each word.
+
+        Args:
+            data: a data set that was prepared with the run's backbone.
+            rows: indices into `data.images`, such as `data.split("test")`.
+            beam: the beam width; None uses the run's.
+
+        Returns:
+            A list with an `Explanation` for each row.
+        """
         return list(self._search_rows(self._make_search(beam, attend=True), data, rows))
 
     def _as_list(self, images: Source | Iterable[Source]) -> list[Source]:

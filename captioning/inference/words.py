@@ -9,9 +9,12 @@ class Word(NamedTuple):
     """Holds one word of a caption, with what the model looked at while it chose it.
 
     Attributes:
-        word: as the vocabulary has it.
-        attention: (R,S), or (N,) over region features, summing to 1; None if the model has none.
-        grounding: the visual grounding probability, 1 - beta; None if the model has no sentinel.
+        word: the word, as the vocabulary spells it.
+        attention: a NumPy array of weights that sum to 1. It is (R,S) over the feature grid, or
+            (N,) over region features. None if the model has no attention.
+        grounding: the visual grounding probability, which is the share of attention that went to
+            the image and not to the visual sentinel (1 - beta in the paper). None if the model has
+            no sentinel.
     """
 
     word: str
@@ -24,8 +27,9 @@ class Caption(NamedTuple):
 
     Attributes:
         caption: the text.
-        log_probability: of its words and the end token, without any length penalty.
-        cut: whether it reached `max_words` before its end.
+        log_probability: the model's log-probability of the words and the end token, without any
+            length penalty. That of a cut caption lacks the end token's.
+        cut: whether the caption reached `max_words` before it ended.
     """
 
     caption: str
@@ -34,13 +38,14 @@ class Caption(NamedTuple):
 
 
 class Explanation(NamedTuple):
-    """Holds a caption with its words' attention.
+    """Holds a caption, with the attention of each of its words.
 
     Attributes:
         caption: the text.
-        log_probability: of its words and the end token, without any length penalty.
-        words: a `Word` for each, without the end token.
-        cut: whether it reached `max_words` before its end.
+        log_probability: the model's log-probability of the words and the end token, without any
+            length penalty. That of a cut caption lacks the end token's.
+        words: a `Word` for each word of the caption. The end token has none.
+        cut: whether the caption reached `max_words` before it ended.
     """
 
     caption: str

@@ -58,23 +58,25 @@ class _Manifest(msgspec.Struct, kw_only=True):
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Describes a RUN folder: all that it holds but its weights. `Run.open` reads one.
+    """Describes a run's folder: everything in it but the weights. Read one with `Run.open`.
 
     Attributes:
         folder: the run's folder.
-        preset: the name that it was started from, or that of your own model's class.
-        recipe: every setting, by section.
+        preset: the name of the preset that it was started from, or of your own model's class.
+        recipe: all of its settings, by section.
         vocabulary: its words.
-        backbone: how its features are made; None if they are your own.
+        backbone: a record of the network that makes its features; None if they are your own.
         feature_shape: the shape of one image's features, (R,S,C) or (N,C).
-        data_folder: where it was trained from; only the default of `evaluate`. None once shared.
-        backend: what it last trained on; only the default of `--resume`.
-        region_spec: where its regions came from, if its model reads any.
-        init: the run that it started from; unused after its first checkpoint.
-        validation: what its epochs are scored on; None before format version 3.
-        is_new: no trainer has stored it yet.
-        has_own_model: its model is of a class of your own.
-        model_class: that class, if it was given. Without it, `recipe.model` is empty.
+        data_folder: the data that it was trained on, which `evaluate` uses by default. None in a
+            shared run.
+        backend: the backend that it last trained on, which a resume uses by default.
+        region_spec: where its region texts came from; None if its model reads none.
+        init: the run that it started from, if any. It is not used after the first checkpoint.
+        validation: a record of the images and captions that its epochs are scored on; None before
+            format version 3.
+        is_new: whether training has yet to write it to disk.
+        has_own_model: whether its model is of a class of your own.
+        model_class: that class, if it was given to `open`. Without it, `recipe.model` is empty.
         training_pictures: a digest of its training images, in order; None before format version 4.
 
     Example:
@@ -101,9 +103,15 @@ class Run:
 
     @classmethod
     def open(cls, folder: StrPath, model_class: ModelClasses = None) -> "Run":
-        """Reads a folder from `gridlstm train`, of any version up to this release's.
+        """Reads a run's folder, of any format version up to this release's.
 
-        A run of your own model takes from `model_class` the class that has that model's name.
+        Args:
+            folder: a folder from `train` or `Captioner.save_pretrained`.
+            model_class: for a run with a model of your own, its class. From a list of classes, the
+                one with the stored name is taken.
+
+        Returns:
+            The run. `Captioner.load` loads the weights too.
         """
         folder = Path(folder)
         manifest = files.read_manifest(folder, "run", _Manifest, VERSION, "train")
@@ -143,7 +151,7 @@ class Run:
         return self.backbone.preprocessing
 
     def save(self) -> None:
-        """Writes all but the weights."""
+        """Writes the run's settings and vocabulary to its folder: everything but the weights."""
         self.check_class()
         with self.reporting_write_errors():
             backbone = _bundle_if_local(self.backbone, self.folder)
@@ -167,7 +175,7 @@ class Run:
             files.write_manifest(self.folder, "run", VERSION, manifest)
 
     def check_features(self, data: Data) -> None:
-        """Raises UserError unless `data` was prepared as this run's own was."""
+        """Raises `UserError` unless `data` has the same backbone and feature shape as the run."""
         same_shape = shapes_compatible(data.feature_shape, self.feature_shape)
         if not (same_shape and same_features(data.backbone, self.backbone)):
             needed = f"{self.backbone}, with its preprocessing" if self.backbone else "--features"
@@ -178,7 +186,12 @@ class Run:
             )
 
     def check_regions(self, data: Data, advice: str) -> None:
-        """Raises UserError if the model reads regions, and `data` has them from another source."""
+        """Raises `UserError` if `data` has region texts from another source than the model's.
+
+        Args:
+            data: the prepared data to check.
+            advice: a sentence to end the error's message with.
+        """
         if self.region_spec and data.region_spec and not data.region_spec.same_as(self.region_spec):
             raise UserError(
                 f"{data.folder} has regions from {data.region_spec}, but {self.folder} trained on "
@@ -186,7 +199,14 @@ class Run:
             )
 
     def new_model(self, backend: str) -> CaptioningModel:
-        """Builds a model of this run's recipe and sizes, with random weights."""
+        """Builds a model with this run's settings and sizes.
+
+        Args:
+            backend: "auto", or one of `gridlstm.backends()`.
+
+        Returns:
+            A `CaptioningModel` with random weights.
+        """
         self.check_class()
         arguments = self.recipe.model, self.feature_shape[-1], len(self.vocabulary), backend
         if self.model_class:
@@ -194,7 +214,7 @@ class Run:
         return build_model(*arguments)
 
     def check_class(self) -> None:
-        """Raises UserError if its model is your own, and it was opened without that class."""
+        """Raises `UserError` if the model is your own, and the run was opened without its class."""
         if self.has_own_model and not self.model_class:
             name = self.preset
             raise UserError(

@@ -5,10 +5,19 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Epoch:
-    """Records one finished epoch: its number, mean `loss`, validation `cider` and `seconds`.
+    """Records one finished epoch of training.
 
-    Epoch 0 stands for the weights that a run took from `init`. It has no loss, and
-    `Training.history` does not list it.
+    Attributes:
+        epoch: its number, from 1. Epoch 0 stands for the weights that a run took from `init`, and
+            `Training.history` does not list it.
+        loss: the mean loss over its training steps; None for epoch 0.
+        cider: CIDEr on the validation split; None if there is no such split.
+        seconds: how long the epoch took.
+        waiting_seconds: how much of that time was spent waiting for batches of data.
+        reward: the mean CIDEr of the sampled captions in a self-critical epoch; otherwise None.
+        starts_finetuning: whether validation CIDEr reached a plateau here, so that the next epoch
+            trains the backbone too.
+        lost: whether the epoch's weights were lost, because their file was damaged.
     """
 
     epoch: int  # from 1

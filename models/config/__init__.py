@@ -32,7 +32,16 @@ __all__ = [
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """A model with the rules for its text, training and decoding. No field's name repeats."""
+    """Holds all the settings of a captioner. Each value of `PRESETS` is one.
+
+    No two sections have a field of the same name, so a setting can be named without its section.
+
+    Attributes:
+        model: the kind of model and its sizes, for `build_model`.
+        text: how captions become words.
+        training: how the model is trained.
+        decoding: how captions are searched for, as `beam_search` and `sample` take it.
+    """
 
     model: ModelConfig = dataclasses.field(default_factory=BiGridConfig)
     text: TextConfig = dataclasses.field(default_factory=TextConfig)

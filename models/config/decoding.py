@@ -7,7 +7,10 @@ from gridlstm.models.config.checks import at_least
 
 @dataclasses.dataclass(frozen=True)
 class DecodingConfig:
-    """Sets the beam, and the rules that a caption obeys. docs/models.md explains each field."""
+    """Sets the beam width, and the rules on a caption's length and repeats.
+
+    docs/models.md explains each field.
+    """
 
     beam: int = 20
     min_words: int = 2

@@ -8,7 +8,16 @@ from gridlstm.models.config.checks import at_least, fraction, one_of
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    """Tells what a model needs and has, before it is built."""
+    """Tells what a model needs and offers, before it is built.
+
+    It is the base class of every model's configuration. For a model of your own, write a frozen
+    dataclass that inherits from it, and override the properties that differ. In this class,
+    `needs_grid` and `has_attention` are true, and the others are false.
+
+    Attributes:
+        kind: the key of a built-in configuration class in `MODEL_KINDS`. Store it beside the fields
+            to know which class they belong to. It is a class attribute, so no setting changes it.
+    """
 
     kind: ClassVar[str]  # its key in MODEL_KINDS; not a field, so no setting can change it
 
@@ -19,19 +28,25 @@ class ModelConfig:
 
     @property
     def needs_regions(self) -> bool:
+        """Tells whether the model must be given `RegionTexts`."""
         return False
 
     @property
     def needs_grid(self) -> bool:
-        """Tells whether features must be a grid, or may be regions (B,N,C) padded with zeros."""
+        """Tells whether the features must be a grid (B,R,S,C).
+
+        Otherwise they may also be region features (B,N,C), padded with rows of zeros.
+        """
         return True
 
     @property
     def has_attention(self) -> bool:
+        """Tells whether the model gives attention weights."""
         return True
 
     @property
     def has_sentinel(self) -> bool:
+        """Tells whether the last attention weight is a visual sentinel's."""
         return False
 
 

@@ -69,7 +69,11 @@ class TrainingConfig:
             raise ValueError(f"seed must be below 2^63; got {self.seed}")
 
     def least_epochs(self, training_images: int) -> int:
-        """Counts the epochs that it takes to make `min_updates` updates."""
+        """Counts the epochs that it takes to make `min_updates` updates.
+
+        Args:
+            training_images: the number of images in the training split.
+        """
         updates_an_epoch = -(-training_images // self.batch_images)
         return -(-self.min_updates // updates_an_epoch)
 

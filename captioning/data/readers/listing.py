@@ -33,10 +33,10 @@ class CaptionedImage:
     """Holds an image's name, captions and split, as a caption file lists them.
 
     Attributes:
-        file: relative to the folder of images.
-        captions: as written.
-        split: "train", "val" or "test"; None until it has one.
-        id: the caption file's own, where it has one.
+        file: the image's path, relative to the folder of images.
+        captions: its captions, as they were written.
+        split: "train", "val" or "test"; None until it has been given one.
+        id: the caption file's id for the image; None if the file gives none.
     """
 
     file: str

@@ -22,9 +22,10 @@ class Region(NamedTuple):
     """Describes a part of an image with a text.
 
     Attributes:
-        text: a phrase, or the name of a class.
-        box: x0, y0, x1, y1, as fractions of the backbone's input where a model reads it.
-        score: on its source's own scale; None for Visual Genome's.
+        text: a phrase, or the name of a detector's class.
+        box: x0, y0, x1, y1. A model reads them as fractions of the backbone's input.
+        score: the confidence, on the scale of the detector or file that it came from. None for
+            Visual Genome's regions, which have no scores.
     """
 
     text: str
