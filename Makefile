@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 INSTALLED_FOR_DEMO := .venv/.installed-for-demo
 BUILD_SOURCES := pyproject.toml setup.py csrc/build.py $(wildcard csrc/*/*.h csrc/*/*.c*)
 
-.PHONY: install demo test-quick test test-full lint format bench gpu-check clean
+.PHONY: install demo test-quick test test-full lint format docs bench gpu-check clean
 
 install: $(INSTALLED)
 
@@ -50,6 +50,7 @@ lint: $(INSTALLED)
 	rm -rf build/staged
 	mkdir -p build/staged
 	cp -Rp gridlstm setup.py train.py pyproject.toml csrc/build.py examples/*.py build/staged/
+	cp -p docs/conf.py docs/_tools/*.py build/staged/
 	cp -Rp triton_kernels models captioning build/staged/gridlstm/
 	cd build/staged && ../../$(BIN)/mypy --cache-dir ../../.mypy_cache .
 	cd build/staged && ../../$(BIN)/lint-imports --no-cache
@@ -57,6 +58,13 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# Any warning, such as one for a broken link, fails the build.
+docs: $(INSTALLED)
+	$(BIN)/python docs/_tools/command_line.py
+	rm -rf build/site
+	$(BIN)/python -m sphinx -q -W -E -c docs -d build/doctrees . build/site
+	@echo "Open build/site/index.html"
 
 BENCH := $(BIN)/python -m pytest -q --benchmark-quiet
 

@@ -1,12 +1,12 @@
-"""These functions check their arguments, and run the ops.
+"""These functions run the ops on weights that you pass in.
 
 B is the batch, R rows, S columns, C the input size, H the hidden size, D directions, and K captions
 or beams per image. An axis of size 2 is horizontal, vertical. T is steps, Q queries per image, N
 regions, A the width of the attention scores, and E that of the values.
 
-The grids' equation numbers are those of "Image Caption Generation with Hierarchical Contextual
-Visual Spatial Attention". The others are those of "Knowing When to Look: Adaptive Attention via A
-Visual Sentinel for Image Captioning".
+The BiGrid paper is "Image Caption Generation with Hierarchical Contextual Visual Spatial
+Attention". The adaptive attention paper is "Knowing When to Look: Adaptive Attention via A Visual
+Sentinel for Image Captioning".
 """
 
 from collections.abc import Sequence
@@ -48,7 +48,11 @@ def grid_lstm(
     recompute: bool = False,
     backend: str = "auto",
 ) -> Tensor:
-    """Sweeps a Grid LSTM over a batch of grids, from one to four corners (equations 1-16).
+    """Sweeps a Grid LSTM over a batch of grids, from one to four corners.
+
+    Each cell runs two LSTM steps. The horizontal LSTM takes its state (h, c) from the previous cell
+    in the row, and the vertical LSTM takes (h', c') from the previous cell in the column. The gates
+    of both see that h and that h'. These are equations 1-16 of the BiGrid paper.
 
     Args:
         x: (B,R,S,C), the input of the horizontal LSTM.
@@ -58,16 +62,19 @@ def grid_lstm(
         bias: (D,2,4H).
         x_vertical: (B,R,S,C), the input of the vertical LSTM; x by default.
         mask: bool, (B,R,S) or a shape that broadcasts to it, such as (B,1,S) or (B,S). A False cell
-            outputs zeros and passes zeros on, even if its x is NaN.
-        row_state: (B,R,D,2H), the h|c that enters each row; zero by default.
-        col_state: (B,S,D,2H), the h'|c' that enters each column; zero by default.
-        corners: where each direction starts; the first D of ("tl", "br", "tr", "bl") by default.
+            outputs zeros and passes zeros on, even if its x is NaN. So if no states are given, a
+            padded image gets the same result as the unpadded one.
+        row_state: (B,R,D,2H), the h and c that enter each row; zero by default.
+        col_state: (B,S,D,2H), the h' and c' that enter each column; zero by default.
+        corners: where each direction starts, such as "tl" for the top left. The default is the
+            first D of ("tl", "br", "tr", "bl").
         merge: "sum" adds the directions, and "stack" keeps them apart.
         recompute: keep only the arguments for backward, which then runs the sweep again.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Returns:
-        h|c|h'|c' of every cell, in image coordinates: (B,R,S,4H), or (B,R,S,D,4H) if stacked.
+        Each cell's h, c, h' and c', concatenated. The shape is (B,R,S,4H), or (B,R,S,D,4H) if
+        stacked. In every direction, the cells are in the same order as in x.
 
     Example:
         >>> import torch
@@ -107,25 +114,28 @@ def attention_grid_lstm(
     recompute: bool = False,
     backend: str = "auto",
 ) -> Tensor:
-    """Sums up a grid with a Grid LSTM that is gated by attention weights (equations 19-20).
+    """Summarizes a grid in one vector, with a Grid LSTM that is gated by attention weights.
 
-    The sweep starts at the top left. alpha is the input gate, and 1 - alpha the forget gate.
+    The sweep starts at the top left. alpha is the input gate, and 1 - alpha the forget gate. These
+    are equations 19-20 of the BiGrid paper.
 
     Args:
         projected: (B,R,S,2,2H), W x + b for the gates g and o. It does not depend on alpha, so a
             decoder computes it once an image.
         alpha: (B,R,S) or (B,K,R,S), in [0,1]. It need not sum to one.
-        weight_hh: (2,2H,2H).
-        images: integers that name the row of `projected` for each row of alpha, which may then
-            have any number of rows. It stands for `projected[images]`, without the copy.
-        readout: "last" gives the last cell's h|c|h'|c'. "edges" gives h|c summed down the last
-            column, then h'|c' summed along the last row, which every cell's memory reaches. The
-            default is "last" here, but "edges" in the module `AttentionGridLSTM`.
+        weight_hh: (2,2H,2H). Its rows are the gates g and o, and its columns take h, then h'.
+        images: integers that give each sample of alpha its index in `projected`. alpha may then
+            have any batch size. The result is that of passing `projected[images]`, without the
+            copy. On a GPU, an index out of range fails a device-side assertion, as it does in
+            torch's indexing.
+        readout: "last" gives the last cell's h, c, h' and c'. "edges" gives h and c summed down
+            the last column, then h' and c' summed along the last row, so that every cell's memory
+            reaches the result. The default is "last" here, but "edges" in `AttentionGridLSTM`.
         recompute: keep only the arguments for backward, which then runs the sweep again.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Returns:
-        (B,4H), or (B,K,4H).
+        The readout, (B,4H) or (B,K,4H).
 
     Example:
         >>> import torch
@@ -158,7 +168,10 @@ def sentinel_lstm(
     lengths: Tensor | Sequence[int] | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, State]:
-    """Runs an LSTM with a fifth gate, which makes the sentinel s (equations 4, 9 and 10).
+    """Runs an LSTM with a fifth gate, which gives the sentinel s = sigmoid(gate) * tanh(c).
+
+    With the same weights, h is that of `nn.LSTM`. These are equations 4, 9 and 10 of the adaptive
+    attention paper.
 
     Args:
         x: (B,T,C). T = 1 is a decoding step.
@@ -167,7 +180,8 @@ def sentinel_lstm(
         bias: (5H).
         state: (h, c), each (B,H); zero by default.
         lengths: (B) integers from 0 to T, in any order. Past its length, a sample outputs zeros
-            and keeps its state, even if its x is NaN.
+            and keeps its state, even if its x is NaN. On a GPU, a length out of range fails a
+            device-side assertion.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Returns:
@@ -252,23 +266,27 @@ def adaptive_attention(
     mask: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Attends to an image's regions and to a sentinel (equations 6-8, 11 and 12).
+    """Attends to an image's regions and to a sentinel.
 
-    The fused backends never store the (B,Q,N,A) tanh of the scores.
+    Each query scores each region as weight . tanh(key + query), and scores its sentinel in the same
+    way. A softmax turns the scores into the weights alpha, and the sentinel's weight is called
+    beta. The fused backends never store the (B,Q,N,A) tanh. These are equations 6-8, 11 and 12 of
+    the adaptive attention paper.
 
     Args:
-        query: (B,Q,A), W_g h for all words and beams of each image.
-        keys: (B,N,A), W_v V.
-        values: (B,N,E).
-        weight: (A), w_h.
-        sentinel: (B,Q,E), s. Without it and its key, this is plain spatial attention.
-        sentinel_key: (B,Q,A), W_s s.
+        query: (B,Q,A), a projection of the decoder's h, for all words and beams of each image.
+        keys: (B,N,A), a projection of the regions.
+        values: (B,N,E), the regions.
+        weight: (A), which turns each tanh into a score.
+        sentinel: (B,Q,E). Without it and its key, this is plain spatial attention.
+        sentinel_key: (B,Q,A), a projection of the sentinel.
         mask: bool, (B,N), (B,1,1,N) or (N). A False region gets no weight, even if it holds NaN. If
             all of an image's are False, beta is 1; without a sentinel, the results are zeros.
         backend: "auto", or one of `gridlstm.backends()`.
 
     Returns:
         The context (B,Q,E), and alpha (B,Q,N+1) with beta last, or (B,Q,N) without a sentinel.
+        The context is the weighted sum of the values and the sentinel. Both are differentiable.
 
     Example:
         >>> import torch

@@ -1,37 +1,29 @@
-"""The manual's Python samples run, and its links lead somewhere."""
+"""The manual's Python samples run, and its links lead somewhere in the repository too."""
 
 import json
 import re
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from support.checkout import ROOT
+from support.manual import PAGES, code_blocks
 from support.mock_hub import mock_hub
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ONE_PROGRAM = ROOT / "docs" / "own-features.md"
-
-
-def samples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
-
-
 SAMPLES = [
     pytest.param(code, id=f"{page.name}-{at}")
     for page in PAGES
-    if page != ONE_PROGRAM
-    for at, code in enumerate(samples(page))
+    if page != ONE_PROGRAM and page.parent.name != "tutorials"
+    for at, code in enumerate(code_blocks(page, "python"))
 ]
 
 
 def test_the_page_from_own_features_to_a_shared_model_runs(tmp_path):
     with mock_hub(tmp_path / "home") as hub:
         done = subprocess.run(
-            [sys.executable, "-c", "\n".join(samples(ONE_PROGRAM))],
+            [sys.executable, "-c", "\n".join(code_blocks(ONE_PROGRAM, "python"))],
             env=hub.environment | {"HF_TOKEN": hub.token},
             cwd=tmp_path,
             capture_output=True,
@@ -59,9 +51,3 @@ def test_links(page):
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             headings = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
             assert anchor in headings, f"{file}#{anchor}"
-
-
-def test_the_benchmark_tables_are_those_of_the_stored_results():
-    report = runpy.run_path(str(ROOT / "benchmarks" / "report.py"))
-    page, results = (report[name].read_text("utf-8") for name in ("PAGE", "RESULTS"))
-    assert report["filled"](page, json.loads(results)) == page

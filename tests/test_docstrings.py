@@ -2,31 +2,14 @@
 
 import dataclasses
 import doctest
-import importlib
 import inspect
 import sys
-from pathlib import Path
 
 import pytest
 
+from support.checkout import ROOT
+from support.exports import EXPORTS
 from support.scores import skip_java
-
-ROOT = Path(__file__).parents[1]
-PUBLIC_MODULES = [
-    "gridlstm",
-    "gridlstm.functional",
-    "gridlstm.timm_models",
-    "gridlstm.captioning",
-    "gridlstm.captioning.detector_fit",
-    "gridlstm.captioning.metrics",
-    "gridlstm.models",
-]
-EXPORTS = {
-    f"{module.__name__}.{name}": value
-    for module in map(importlib.import_module, PUBLIC_MODULES)
-    for name in module.__all__
-    if inspect.isclass(value := getattr(module, name)) or inspect.isroutine(value)
-}
 
 
 def has_docstring(value):

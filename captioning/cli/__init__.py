@@ -23,9 +23,16 @@ _OUT_OF_MEMORY_ADVICE = dict.fromkeys(
     "prepare": "Lower --batch-size",
     "bench": "Lower --batch, or another size",
 }
+_EXIT_STATUSES = (
+    "Results go to stdout, and progress to stderr. The exit status is 2 for a mistake in the "
+    "command or its files, a full disk, too little memory, or a metric that failed; one line names "
+    "the cause. It is 1 if `doctor` finds a wrong backend, or if stdout was closed early, as by "
+    "`head`. It is 130 after Ctrl-C, and 143 after SIGTERM."
+)
 
 app = typer.Typer(
     help="Train and run image captioners on fused Grid LSTM kernels.",
+    epilog=_EXIT_STATUSES,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -30,10 +30,14 @@ app = typer.Typer()
 @app.command()
 def caption(
     run: options.RunName,
-    images: Annotated[list[Path], Argument(metavar="IMAGE_OR_DIR...")],
+    images: Annotated[
+        list[Path],
+        Argument(metavar="IMAGE_OR_DIR...", help="Images, or folders to search for them."),
+    ],
     beam: options.Beam = None,
     n_best: Annotated[
-        int | None, Option(metavar="K", min=1, help="Print K captions, with log-probabilities.")
+        int | None,
+        Option(metavar="K", min=1, help="Print the K best captions, with log-probabilities."),
     ] = None,
     as_json: options.AsJson = False,
     backend: options.Backend = "auto",
@@ -42,7 +46,11 @@ def caption(
         Path | None, Option(metavar="DIR", help="Draw each word's attention over the photograph.")
     ] = None,
     regions: Annotated[
-        str | None, Option(metavar="FILE|detect", help="By default the run's own detector.")
+        str | None,
+        Option(
+            metavar="FILE|detect",
+            help="The source of region texts; by default the run's own detector.",
+        ),
     ] = None,
     results: decoding.Results = None,
     overwrite: decoding.Overwrite = False,
@@ -56,7 +64,10 @@ def caption(
     top_p: decoding.TopP = None,
     seed: decoding.Seed = 0,
 ) -> None:
-    """Caption images. One that cannot be read is named, and the others still get captions."""
+    """Caption images.
+
+    An image that cannot be read is reported, and the others still get captions.
+    """
     captioner = Captioner.load(
         [run, *(ensemble or [])],
         device,

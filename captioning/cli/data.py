@@ -22,11 +22,12 @@ app = typer.Typer()
 
 _BACKBONE_PANEL, _REGIONS_PANEL = "Backbone", "Regions"
 _SOURCE_HELP = (
-    "JSON, CSV, Excel, Parquet or a tar shard; or a folder of shards or of sidecar files."
+    "The captions: JSON, CSV, Excel, Parquet or a tar shard. Or a folder of shards, or of images "
+    "with a text file beside each."
 )
 _BACKBONE_HELP = (
-    f"A timm model, hf:NAME for one of transformers, or {', '.join(PAPER_BACKBONES)}; "
-    f"{DEFAULT_BACKBONE} by default."
+    "The pretrained network that computes the features: a timm model, hf:NAME for a model of "
+    f"transformers, or one of {', '.join(PAPER_BACKBONES)}. The default is {DEFAULT_BACKBONE}."
 )
 
 
@@ -39,7 +40,12 @@ def inspect(
     file_column: options.FileColumn = None,
     caption_column: options.CaptionColumns = None,
 ) -> None:
-    """Show how a source of captions is read."""
+    """Show how a source of captions is read.
+
+    It prints the format and the columns that it found, the counts for each split, and the first
+    image. --json gives `images`, a list with each image's `file`, its `captions`, and its `split`
+    or null.
+    """
     reading = ReadOptions(encoding, separator, file_column, caption_column)
     listing = read_listing(captions, reading)
     images = listing.images
@@ -67,71 +73,115 @@ def prepare(
     captions: Annotated[
         list[Path], Option(metavar="SOURCE", help=f"{_SOURCE_HELP} May be repeated.")
     ],
-    out: Annotated[Path, Option(metavar="DATA", help="A new folder, or an unfinished one.")],
+    out: Annotated[
+        Path,
+        Option(
+            metavar="DATA", help="A new or empty folder, or one that `prepare` left unfinished."
+        ),
+    ],
     images: Annotated[
         list[Path] | None,
         Option(
             metavar="DIR",
-            help="The folder that the names are relative to, for all sources or for each. "
-            "By default the source's own.",
+            help="The folder of the images; by default that of the captions. Give it once, or once "
+            "for each --captions.",
         ),
     ] = None,
     features: Annotated[
         list[Path] | None,
-        Option(metavar="DIR", help=f"In place of --images: your own, a {KINDS} file an image."),
+        Option(
+            metavar="DIR",
+            help=f"In place of --images, a folder with one {KINDS} file for each image.",
+        ),
     ] = None,
     split: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="train, val, test or random, for all sources or each."),
+        Option(
+            metavar="NAME",
+            help="train, val, test or random. Give it once, or once for each --captions.",
+        ),
     ] = None,
-    limit: Annotated[int | None, Option(help="Keep this many images.")] = None,
-    seed: Annotated[int, Option(help="For --limit, and for splits that are not given.")] = 0,
+    limit: Annotated[int | None, Option(metavar="N", help="Keep this many images.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="The seed of --limit and of random splits.")] = 0,
     device: options.Device = None,
-    workers: Annotated[int | None, Option(min=1, help="Threads that decode images.")] = None,
-    batch_size: Annotated[int | None, Option(min=1, help="4 or 16 on a CPU; 64 on a GPU.")] = None,
+    workers: Annotated[
+        int | None,
+        Option(
+            metavar="N", min=1, help="Threads that decode images; by default as many as torch uses."
+        ),
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            help="Images in one pass of the backbone. The default is 64 on a GPU. On a CPU it is "
+            "4 in float32, and 16 in bfloat16.",
+        ),
+    ] = None,
     backbone: Annotated[
         str | None, options.in_panel(_BACKBONE_PANEL, "NAME", _BACKBONE_HELP)
     ] = None,
     stage: Annotated[
         str | None,
-        options.in_panel(_BACKBONE_PANEL, f"N|{TOP}", "Which features; by default the last grid."),
+        options.in_panel(
+            _BACKBONE_PANEL, f"N|{TOP}", "The backbone's stage to read; by default its last grid."
+        ),
     ] = None,
     weights: Annotated[
         Path | None,
-        options.in_panel(_BACKBONE_PANEL, "FILE", "Your own, as safetensors or a state_dict."),
+        options.in_panel(
+            _BACKBONE_PANEL, "FILE", "Your own weights, as safetensors or a state_dict."
+        ),
     ] = None,
     size: Annotated[
-        int | None, options.in_panel(_BACKBONE_PANEL, "PIXELS", "The input's side.", 1)
+        int | None,
+        options.in_panel(
+            _BACKBONE_PANEL, "PIXELS", "The height and width of the backbone's input.", 1
+        ),
     ] = None,
     resize: Annotated[
         int | None,
-        options.in_panel(_BACKBONE_PANEL, "PIXELS", "Stretch to this, then crop the centre.", 1),
+        options.in_panel(
+            _BACKBONE_PANEL, "PIXELS", "Stretch images to this square, then crop the centre.", 1
+        ),
     ] = None,
     grid: Annotated[
         int | None, options.in_panel(_BACKBONE_PANEL, "N", "Average the features down to N×N.", 1)
     ] = None,
     precision: Annotated[
         str | None,
-        options.in_panel(_BACKBONE_PANEL, "NAME", "auto, float32 or bfloat16; the detector's too."),
+        options.in_panel(
+            _BACKBONE_PANEL, "NAME", "auto, float32 or bfloat16, for the backbone and the detector."
+        ),
     ] = None,
     regions: Annotated[
         str | None,
         options.in_panel(
-            _REGIONS_PANEL, f"FILE|{DETECT}", "DenseCap's, Visual Genome's, or detect."
+            _REGIONS_PANEL,
+            f"FILE|{DETECT}",
+            "Texts with boxes: a file from DenseCap or Visual Genome, or detect for a detector.",
         ),
     ] = None,
     detector: Annotated[
         str | None,
         options.in_panel(
-            _REGIONS_PANEL, "NAME", f"On Hugging Face, or a folder; {DEFAULT_DETECTOR}."
+            _REGIONS_PANEL,
+            "NAME",
+            f"A Hugging Face model or a folder; {DEFAULT_DETECTOR} by default.",
         ),
     ] = None,
     detector_size: Annotated[
-        int | None, options.in_panel(_REGIONS_PANEL, "PIXELS", "The shorter side of its input.")
+        int | None,
+        options.in_panel(_REGIONS_PANEL, "PIXELS", "The shorter side of the detector's input."),
     ] = None,
     region_threshold: Annotated[
         float | None,
-        options.in_panel(_REGIONS_PANEL, "SCORE", "1.0 for DenseCap, and 0.73 for a detector."),
+        options.in_panel(
+            _REGIONS_PANEL,
+            "SCORE",
+            "Keep regions above this score; by default 1.0 for DenseCap, and 0.73 for a detector.",
+        ),
     ] = None,
     encoding: options.Encoding = None,
     separator: options.Separator = None,

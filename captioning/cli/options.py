@@ -9,11 +9,29 @@ from gridlstm.captioning.errors import one_line
 from gridlstm.captioning.progress import logger
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Backend = Annotated[str, Option(help="auto, or one that `gridlstm doctor` lists.")]
-Beam = Annotated[int | None, Option(min=1, help="Beam width; the run's by default.")]
-Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")]
+Backend = Annotated[
+    str,
+    Option(
+        metavar="NAME",
+        help="auto, or a backend that `gridlstm doctor` lists. With cpu, the default device is "
+        "the CPU.",
+    ),
+]
+Beam = Annotated[
+    int | None, Option(metavar="K", min=1, help="The beam's width; the run's by default.")
+]
+Device = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="auto, cpu, cuda, cuda:N or mps. By default, an NVIDIA or AMD GPU if there is one.",
+    ),
+]
 RunName = Annotated[
-    str, Argument(metavar="RUN", help="A folder from `gridlstm train`, or OWNER/NAME on the hub.")
+    str,
+    Argument(
+        metavar="RUN", help="A folder from `gridlstm train`, or OWNER/NAME on the Hugging Face hub."
+    ),
 ]
 
 
@@ -23,13 +41,21 @@ def in_panel(panel: str, metavar: str, text: str, minimum: int | None = None) ->
 
 
 _READING_PANEL = "Where a caption file is ambiguous"
-Encoding = Annotated[str | None, in_panel(_READING_PANEL, "NAME", "Such as cp1251 or shift_jis.")]
-Separator = Annotated[str | None, in_panel(_READING_PANEL, "CHARACTER", "Between columns; or tab.")]
+Encoding = Annotated[
+    str | None,
+    in_panel(_READING_PANEL, "NAME", "The text's encoding, such as cp1251 or shift_jis."),
+]
+Separator = Annotated[
+    str | None,
+    in_panel(_READING_PANEL, "CHARACTER", "The character between the columns, or the word tab."),
+]
 FileColumn = Annotated[
-    str | None, in_panel(_READING_PANEL, "COLUMN", "A name, or a number from 1.")
+    str | None,
+    in_panel(_READING_PANEL, "COLUMN", "The images' column: its name, or its number from 1."),
 ]
 CaptionColumns = Annotated[
-    list[str] | None, in_panel(_READING_PANEL, "COLUMN", "Likewise. Repeat it for several.")
+    list[str] | None,
+    in_panel(_READING_PANEL, "COLUMN", "The captions' column. Repeat it for several."),
 ]
 
 

@@ -19,10 +19,13 @@ from gridlstm.captioning.inference.captioner import Captioner
 
 app = typer.Typer()
 
-DataFolder = Annotated[Path | None, Option(help="The run's training data by default.")]
-Split = Annotated[str, Option(help="train, val or test.")]
+DataFolder = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="A folder from `gridlstm prepare`; by default the run's own."),
+]
+Split = Annotated[str, Option(metavar="NAME", help="train, val or test.")]
 ImageFolder = Annotated[
-    Path | None, Option(metavar="DIR", help="Where the data's images have moved, if they are read.")
+    Path | None, Option(metavar="DIR", help="Where the data's images are now, if they have moved.")
 ]
 SkipTrained = Annotated[
     bool, Option("--skip-trained", help="Leave out the images that the run trained on.")
@@ -127,14 +130,17 @@ def score(
 @app.command()
 def analyze(
     run: options.RunName,
-    out: Annotated[Path, Option(metavar="DIR", help="For the plots and their data.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the plots and their data.")],
     instances: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="COCO boxes, to measure localization. May be repeated."),
+        Option(
+            metavar="FILE",
+            help="A COCO instances file, whose boxes measure localization. May be repeated.",
+        ),
     ] = None,
     synonyms: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Your own names for their categories, in place of COCO's."),
+        Option(metavar="FILE", help="Your own table of the words that name each category."),
     ] = None,
     data: DataFolder = None,
     split: Split = "test",

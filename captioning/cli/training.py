@@ -18,19 +18,36 @@ app = typer.Typer()
 
 @app.command()
 def train(
-    data: Annotated[Path, Option(help="A folder from `gridlstm prepare`.")],
-    out: Annotated[Path, Option(metavar="RUN", help="A new folder for the run.")],
+    data: Annotated[Path, Option(metavar="DIR", help="A folder from `gridlstm prepare`.")],
+    out: Annotated[
+        Path,
+        Option(
+            metavar="RUN",
+            help="A new or empty folder for the run. With --resume, the run's folder.",
+        ),
+    ],
     model: Annotated[
         str | None,
-        Option(metavar="PRESET", help="One that `gridlstm models` lists; bigrid for a new run."),
+        Option(
+            metavar="PRESET",
+            help="One that `gridlstm models` lists. The default is bigrid, or with --resume or "
+            "--init, that run's preset.",
+        ),
     ] = None,
-    epochs: Annotated[int | None, Option(help="The preset's by default.")] = None,
-    seed: Annotated[int | None, Option(help="The preset's by default.")] = None,
+    epochs: Annotated[
+        int | None, Option(metavar="N", help="By default the preset's, or more on small data.")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="The random seed; the preset's by default.")
+    ] = None,
     backend: Backend = "auto",
-    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
-    config: Annotated[Path | None, Option(help="A TOML or JSON file of settings.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue from the last checkpoint.")] = False,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="A TOML or JSON file of settings.")
+    ] = None,
     assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override one setting.")
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Override one setting. May be repeated."),
     ] = None,
     device: Device = None,
     init: Annotated[
@@ -57,7 +74,11 @@ def train(
 
 @app.command()
 def models(as_json: AsJson = False) -> None:
-    """List the presets that `train --model` takes. --json gives their settings too."""
+    """List the presets that `train --model` takes.
+
+    --json gives a list with each preset's `name`, `description`, `settings`, and the `backbone` of
+    its paper or null.
+    """
     presets = [
         {
             "name": name,

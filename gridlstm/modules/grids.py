@@ -69,7 +69,7 @@ class GridLSTM(_GridModule):
         input_size: C, the channels of a cell.
         hidden_size: H, the width of each of a cell's two LSTMs.
         directions: D, from 1 to 4, or the corners to start from, such as ("tl", "bl").
-        bias: whether the gates have one.
+        bias: whether the gates have a bias.
         merge: "sum" adds the directions, and "stack" keeps them apart.
         recompute: keep only the arguments for backward, which then runs the sweep again.
         backend: "auto", or one of `gridlstm.backends()`.
@@ -77,7 +77,7 @@ class GridLSTM(_GridModule):
 
     Shape:
         x, x_vertical: (B,R,S,C). mask: (B,R,S). row_state: (B,R,D,2H). col_state: (B,S,D,2H).
-        The result is h|c|h'|c' of every cell: (B,R,S,4H), or (B,R,S,D,4H) if stacked.
+        The result is each cell's h, c, h' and c': (B,R,S,4H), or (B,R,S,D,4H) if stacked.
 
     Example:
         >>> import torch, gridlstm
@@ -183,7 +183,7 @@ class BiGridLSTM(GridLSTM):
 
 
 class AttentionGridLSTM(_GridModule):
-    """A Grid LSTM gated by attention weights, which sums up a grid in 4*hidden_size numbers.
+    """A Grid LSTM gated by attention weights, which summarizes a grid in 4H numbers.
 
     Call `project` once an image, then the module once a word.
 
@@ -234,7 +234,7 @@ class AttentionGridLSTM(_GridModule):
         return torch.stack([linear(*axis, backend=self.backend) for axis in axes], 3)
 
     def forward(self, projected: Tensor, alpha: Tensor, *, images: Tensor | None = None) -> Tensor:
-        """Sums up the grid, with the arguments and result of `functional.attention_grid_lstm`."""
+        """Runs the sweep, with the arguments and result of `functional.attention_grid_lstm`."""
         if _fx.is_traced(projected, alpha):
             return _fx.record(self.forward, locals())
         out = functional.attention_grid_lstm(

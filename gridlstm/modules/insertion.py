@@ -43,10 +43,10 @@ def insert_blocks(
         after: names from `model.named_modules()`. Each module must run once, and return an image,
             tokens (B,N,C) in row-major order, or a tuple that starts with either.
         example: an input, a tuple of arguments, or a dict of keyword arguments. The model runs on
-            it twice, in eval mode, to show each place's width, layout, device and dtype.
-        input_format: "NCHW" or "NHWC", if the example leaves an image's layout open.
-        grid_size: the tokens' rows and columns, if the example leaves them open. Otherwise a block
-            follows the model's patch embedding from call to call.
+            it twice, in eval mode, to show each output's width, layout, device and dtype.
+        input_format: "NCHW" or "NHWC", if the shapes do not tell which axis has the channels.
+        grid_size: the tokens' rows and columns, if the shapes do not tell them. Without it, a block
+            takes them from the output of the model's patch embedding in each call.
         num_prefix_tokens: the class and register tokens, if there are more than 8.
         **options: for each `GridLSTMBlock`, such as `hidden_size`.
 

@@ -1,4 +1,4 @@
-"""Defines the layers of the adaptive attention paper, whose equation numbers are used here.
+"""Defines the layers of the adaptive attention paper.
 
 That is "Knowing When to Look: Adaptive Attention via A Visual Sentinel for Image Captioning".
 """
@@ -18,13 +18,13 @@ from gridlstm.modules._base import Device, Layer, draw_uniform
 
 
 class SentinelLSTM(Layer):
-    """An LSTM with a fifth gate, which makes the sentinel s (equations 4, 9 and 10).
+    """An LSTM with a fifth gate for the sentinel: `functional.sentinel_lstm`, with its parameters.
 
     Args:
         input_size: C, the width of a step's input.
         hidden_size: H, the width of h, c and s.
         sentinel: if False, this is a plain LSTM, and s is None.
-        bias: whether the gates have one.
+        bias: whether the gates have a bias.
         backend: "auto", or one of `gridlstm.backends()`.
         device, dtype: those of the parameters.
 
@@ -98,9 +98,10 @@ class SentinelLSTM(Layer):
 
 
 class AdaptiveAttention(Layer):
-    """Attention over an image's regions and the sentinel (equations 6-8, 11 and 12).
+    """Attention over an image's regions and the sentinel.
 
-    `key`, `query` and `sentinel_key` are W_v, W_g and W_s, and `weight` is w_h.
+    It is `functional.adaptive_attention`, after the linear layers `key`, `query` and
+    `sentinel_key`, which project the regions, h and s.
 
     Args:
         hidden_size: H, the width of h, s and the regions.
@@ -179,8 +180,15 @@ class AdaptiveAttention(Layer):
     ) -> tuple[Tensor, Tensor]:
         """Attends to the regions `values`, and to the sentinel s if there is one.
 
-        h and s are (B,...,hidden_size), with any number of words or beams for each image.
-        Returns the context, shaped like h, and alpha (B,...,N+1), or (B,...,N) without a sentinel.
+        Args:
+            h: (B,...,H), the decoder's output, with any number of words or beams for each image.
+            values: (B,N,H), the regions.
+            s: the sentinel, shaped like h.
+            keys: `project(values)`, to save computing it in every call.
+            mask: (B,N) bool. A False region gets no weight, and may hold NaN.
+
+        Returns:
+            The context, shaped like h, and alpha (B,...,N+1), or (B,...,N) without a sentinel.
         """
         if _fx.is_traced(h, values):
             return _fx.record(self.forward, locals())
@@ -225,13 +233,13 @@ class SentinelAttentionCell(Layer):
         hidden_size: H, the width of the state and the regions.
         attention_size: the width of the scores' hidden layer; H by default.
         sentinel: if False, this is a plain LSTM with spatial attention.
-        h_transform, s_transform: modules that h and s pass through between the two.
+        h_transform, s_transform: modules to apply to h and s, after the LSTM and before attention.
         backend: "auto", or one of `gridlstm.backends()`.
         device, dtype: those of the parameters.
 
     Shape:
-        x is (B,C) or (B,K,C), values (B,N,H), and mask (B,N). The results are context + h, with H
-        in place of C; alpha, with N+1 there; and the state. `sequence` takes T steps at once.
+        x is (B,C), values (B,N,H), and mask (B,N). The results are context + h (B,H), alpha
+        (B,N+1), and the state. For K captions an image, x and the results have K after B.
 
     Example:
         >>> import torch, gridlstm
@@ -318,10 +326,19 @@ class SentinelAttentionCell(Layer):
         mask: Tensor | None = None,
         lengths: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, State]:
-        """Runs all steps of x (B,T,C) or (B,K,T,C). Returns context + h, alpha and the last state.
+        """Runs all T steps at once, as in training.
 
-        h and c of a state are each (B,H) or (B,K,H), and `lengths` is (B) or (B,K). Past its
-        length, a caption's results are zeros.
+        Args:
+            x: (B,T,C), or (B,K,T,C) for K captions an image.
+            values: (B,N,H), the regions.
+            state: (h, c), each (B,H) or (B,K,H); zero by default.
+            keys: `project(values)`, to save computing it in every call.
+            mask: (B,N) bool. A False region gets no weight, and may hold NaN, whether or not
+                `project` had the mask too.
+            lengths: (B) or (B,K). Past its length, a caption's results are zeros.
+
+        Returns:
+            The context plus h (B,...,T,H), alpha (B,...,T,N+1), and the last state.
         """
         if _fx.is_traced(x, values):
             return _fx.record(self.sequence, locals())

@@ -36,15 +36,19 @@ class _ImageLayer(ProjectedGrid):
 class GridLSTM2d(_ImageLayer):
     """Replaces a padded Conv2d, and lets every output see the whole image.
 
+    It runs a Grid LSTM from each corner, and maps each cell's hidden states linearly to the output.
+
     Args:
         in_channels, out_channels: as for a Conv2d.
-        hidden_size: by default a quarter of `out_channels`, rounded up to a multiple of 16. It is
-            no kernel size, so a value that looks like one must be given by keyword.
+        hidden_size: H, the width of the LSTMs. The default is a quarter of `out_channels`, rounded
+            up to a multiple of 16. A Conv2d has its kernel size in this position, so 1, 2, 3, 5,
+            7, 9, 11 or the stride is refused here if it is under half of `out_channels`. Give such
+            a hidden size by keyword.
         stride: one number, or two for rows and columns. The sweep still visits every cell.
         pool: what a stride keeps of each window: its "first" cell, or the "mean" of the cells that
             are not padding.
         directions: from 1 to 4, or the corners to start from, such as ("tl", "bl").
-        bias: whether the output has one. The gates always do.
+        bias: whether the output has a bias. The gates always have one.
         recompute: keep only the sweep's arguments for backward, which then runs it again.
         backend: "auto", or one of `gridlstm.backends()`.
         device, dtype: those of the parameters.
@@ -101,7 +105,7 @@ class GridLSTM2d(_ImageLayer):
             x: the images, or a piece of each.
             mask: False on padding, where the result and the states are zero. It is (B,R,S) or
                 (B,1,R,S), or broadcasts to one of them. For lines of text it may be (B,S).
-            row_state, col_state: the h|c with which each direction enters each row and each
+            row_state, col_state: the h and c with which each direction enters each row and each
                 column; zero by default.
             return_states: return `result, (row_state, col_state)`, with the states in which each
                 direction leaves. They are for the piece that this direction visits next.
@@ -161,12 +165,13 @@ class GridLSTMBlock(_ImageLayer):
 
     Args:
         channels: C, of the input and the output.
-        hidden_size: by default a quarter of C, rounded up to a multiple of 16.
+        hidden_size: H; by default a quarter of C, rounded up to a multiple of 16.
         input_format: "NCHW" or "NHWC", the order of an image's axes.
         grid_size: for tokens, the rows and columns of the patches, or one number for both. Give it
             here if the host model cannot pass it to `forward`.
         num_prefix_tokens: the class and register tokens before the patches, which pass through
-            unchanged. By default, up to 8 are taken for such.
+            unchanged. By default it is the number of tokens beyond the grid's, which may be up to
+            8. If given, it is checked exactly.
         directions, recompute, backend, device, dtype: as for `GridLSTM2d`.
 
     Shape:

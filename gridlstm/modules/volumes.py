@@ -116,8 +116,10 @@ class GridLSTM3d(Layer):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Applies the layer to volumes. The result keeps x's memory format.
 
-        `mask` is False on padding, where the result is zero. It is (B,T,R,S) or (B,1,T,R,S), where
-        any size may be 1. For clips of different lengths it may be (B,T).
+        Args:
+            x: (B,C,T,R,S) or (C,T,R,S).
+            mask: False on padding, where the result is zero. It is (B,T,R,S) or (B,1,T,R,S), where
+                any size may be 1. For clips of different lengths it may be (B,T).
         """
         if _fx.is_traced(x):
             return _fx.record(self.forward, locals())

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -96,9 +95,8 @@ def test_python_dash_m(tmp_path):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
 
 
-def test_the_manual_has_every_command_and_flag():
-    manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text("utf-8")
-    for name, command in typer.main.get_command(app).commands.items():
-        assert f"\ngridlstm {name} " in manual
-        flags = {flag for option in command.params for flag in option.opts if flag[0] == "-"}
-        assert flags <= set(re.findall(r"--[\w-]+", manual))
+def test_every_parameter_has_a_help_text_and_names_its_value():
+    for command in typer.main.get_command(app).commands.values():
+        for parameter in command.params:
+            assert parameter.help, (command.name, parameter.name)
+            assert parameter.metavar or parameter.is_flag, (command.name, parameter.name)

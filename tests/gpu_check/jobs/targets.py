@@ -1,4 +1,4 @@
-"""Jobs that measure the rows of the GPU's targets in docs/benchmarks.md."""
+"""Jobs that measure the rows of the GPU's targets in docs/development.md."""
 
 import copy
 import dataclasses
