@@ -6,6 +6,8 @@ Sphinx reads from the repository's root, so a page's relative links are the same
 import sys
 from pathlib import Path
 
+from sphinx.application import Sphinx
+
 sys.path.insert(0, str(Path(__file__).parent / "_tools"))
 
 project = html_title = "gridlstm"
@@ -30,8 +32,7 @@ autodoc_default_options = {"members": True, "exclude-members": "extra_repr"}
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
-autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented_params"
+maximum_signature_line_length = 80
 napoleon_custom_sections = [("Shape", "returns_style")]
 napoleon_use_ivar = True
 python_use_unqualified_type_names = True
@@ -42,3 +43,12 @@ html_math_renderer = "svg"
 html_static_path = ["_static"]
 html_css_files = ["manual.css"]
 html_copy_source = html_show_copyright = False
+
+
+def _is_tuple_field(app: Sphinx, kind: str, name: str, member: object, *_: object) -> bool | None:
+    """Skips a NamedTuple's fields, which its docstring lists. None leaves the choice to autodoc."""
+    return (member.__doc__ or "").startswith("Alias for field number") or None
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("autodoc-skip-member", _is_tuple_field)

@@ -102,7 +102,7 @@ class GridLSTM2d(_ImageLayer):
         """Applies the layer to images. The result keeps x's memory format.
 
         Args:
-            x: the images, or a piece of each.
+            x: (B,C,R,S) or (C,R,S), the images or a piece of each.
             mask: False on padding, where the result and the states are zero. It is (B,R,S) or
                 (B,1,R,S), or broadcasts to one of them. For lines of text it may be (B,S).
             row_state, col_state: the h and c with which each direction enters each row and each
