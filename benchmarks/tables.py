@@ -6,8 +6,8 @@ GRID = "`grid_lstm` 50, 7×7, 256, 128"
 STEP, FULL_STEP = "`bigrid`, training step", "`bigr-bilstm2-sp-rg-resnet`, training step"
 # The rows that sum up a machine, and their titles.
 HEADLINES = {
-    FULL_STEP: "a training step of the full BiGrid captioner",
-    STEP: "a training step of the smaller `bigrid`",
+    FULL_STEP: "a training step of the BiGrid paper's full model",
+    STEP: "a training step of the `bigrid` captioner",
     "`adaptive`, training step": "a training step of the `adaptive` captioner",
     f"{GRID}, with backward": "a Grid LSTM, forward and backward",
     f"{GRID}, forward": "a Grid LSTM, forward",

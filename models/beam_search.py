@@ -76,13 +76,7 @@ def best_captions(
     """Finds each image's `count` best captions by beam search, best first.
 
     Args:
-        model: a `CaptioningModel` or an `Ensemble`. Call `eval()` on each model first, unless you
-            want dropout.
-        features: a grid (B,R,S,C), or region features (B,N,C) if the model takes those. An
-            `Ensemble` also takes a list with one tensor for each of its models.
-        config: the beam width, the limits on length, the length penalty and the rule against
-            repeats.
-        regions: the images' `RegionTexts`; None for a model that does not read them.
+        model, features, config, regions: as for `beam_search`.
         count: the number of captions for each image, from 1 to `config.beam`.
 
     Returns:

@@ -33,6 +33,7 @@ _EXIT_STATUSES = (
 app = typer.Typer(
     help="Train and run image captioners on fused Grid LSTM kernels.",
     epilog=_EXIT_STATUSES,
+    rich_markup_mode="markdown",  # which wraps a docstring's paragraphs to the terminal
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -20,7 +20,7 @@ This page has the text of `gridlstm COMMAND --help` for every command.
 # The page that explains each command.
 _GUIDES = {
     "doctor": "[Checking your GPU](gpu.md#checking-your-gpu)",
-    "bench": "[Benchmark on your hardware](tutorials/benchmark.md)",
+    "bench": "[Benchmark your hardware](tutorials/benchmark.md)",
     "inspect": "[Caption files](data.md#caption-files)",
     "prepare": "[Preparing data](data.md)",
     "train": "[Training](training.md)",
