@@ -66,7 +66,7 @@ def prepare_data(
             list with one for each. None uses each source's own folder.
         features: a folder of your own features, in place of `images`. It has a .npy, .npz or
             .safetensors file for each image, which holds a grid (R,S,C) or any number of region
-            features (N,C). The options for a backbone and for region texts then do not apply.
+            features (N,C). It cannot be combined with the options for a backbone or region texts.
         split: "train", "val", "test" or "random", for all sources or as a list with one for each.
             None uses the splits that a source gives, and splits at random if it gives none.
         limit: keep only this many images; None keeps all.

@@ -49,15 +49,16 @@ class Backbone:
     """Turns preprocessed images into grids of features, with a pretrained vision network.
 
     Call it with a list of images, each from `spec.preprocessing.apply(pil_image)`. It returns
-    float16 features (B,R,S,C), without gradients. `Backbone(data.backbone, device)` is the network
-    that made the features of a `Data`.
+    float16 features (B,R,S,C), without gradients. The network that made the features of a `Data` is
+    `Backbone(data.backbone, device, state=data.backbone_state())`.
 
     Args:
         spec: a stored record of a network, such as `Data.backbone` or `Run.backbone`, or a name
             that `prepare_data` takes as `backbone`.
         device: the device to run on.
         state: a `state_dict` of `module`, such as `Data.backbone_state()`, to use with a stored
-            record. None loads the network's own weights, which may download them.
+            record. It is required if the data holds a copy of the weights. None loads the network's
+            own weights, which may download them.
         options: for a network that is given by name, another stage, file of weights, input size,
             grid or precision. None keeps the network's defaults.
 

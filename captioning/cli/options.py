@@ -24,7 +24,8 @@ Device = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="auto, cpu, cuda, cuda:N or mps. By default, an NVIDIA or AMD GPU if there is one.",
+        help="auto, cpu, cuda, cuda:N or mps. By default, an NVIDIA or AMD GPU if there is one. "
+        "On a Mac, `prepare` takes mps.",
     ),
 ]
 RunName = Annotated[

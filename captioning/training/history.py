@@ -11,7 +11,7 @@ class Epoch:
         epoch: its number, from 1. Epoch 0 stands for the weights that a run took from `init`, and
             `Training.history` does not list it.
         loss: the mean loss over its training steps; None for epoch 0.
-        cider: CIDEr on the validation split; None if there is no such split.
+        cider: CIDEr on the validation split; None if fewer than two of its images can be scored.
         seconds: how long the epoch took.
         waiting_seconds: how much of that time was spent waiting for batches of data.
         reward: the mean CIDEr of the sampled captions in a self-critical epoch; otherwise None.
