@@ -5,7 +5,9 @@ import runpy
 import sys
 
 import pytest
+import typer
 
+from gridlstm.captioning.cli import app
 from support.checkout import ROOT, attempt
 from support.exports import EXPORTS
 from support.manual import PAGES, code_blocks
@@ -36,6 +38,13 @@ def test_a_broken_link_fails_the_build(tmp_path, link):
     done = build(tmp_path, tmp_path / "build")
     assert done.returncode != 0
     assert "missing" in done.stderr
+
+
+def test_every_parameter_has_a_help_text_and_names_its_value():
+    for command in typer.main.get_command(app).commands.values():
+        for parameter in command.params:
+            assert parameter.help, (command.name, parameter.name)
+            assert parameter.metavar or parameter.is_flag, (command.name, parameter.name)
 
 
 def test_the_command_lines_page_is_current():

@@ -156,9 +156,10 @@ class LayerPass {
     fill_zeros(loads, threads);
     for (Index stack = 0; stack < count; ++stack) {
       const Range cells = cells_of(stack);
-      Index size = p.mask ? 0 : cells.size();
-      for (Index cell = cells.begin; p.mask && cell < cells.end; ++cell) size += p.mask[cell] != 0;
-      sizes[stack] = size;
+      // 32 bits are enough to spread the load, and clang 14 crashes on 64 under AVX-512.
+      std::uint32_t live = 0;
+      for (Index cell = cells.begin; p.mask && cell < cells.end; ++cell) live += p.mask[cell] != 0;
+      sizes[stack] = p.mask ? Index{live} : cells.size();
     }
     for (Index grade = kGrades; grade >= 0; --grade) {
       for (Index stack = 0; stack < count; ++stack) {

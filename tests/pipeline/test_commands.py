@@ -6,10 +6,9 @@ import sys
 
 import pytest
 import torch
-import typer
 
 from gridlstm.captioning import progress
-from gridlstm.captioning.cli import app, demo, speed
+from gridlstm.captioning.cli import demo, speed
 from gridlstm.captioning.cli.scenes import Scene, all_scenes
 from support.backends import require
 from support.listings import read_captions
@@ -93,10 +92,3 @@ def test_python_dash_m(tmp_path):
     command = [sys.executable, "-m", "gridlstm.captioning", "fly"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-
-
-def test_every_parameter_has_a_help_text_and_names_its_value():
-    for command in typer.main.get_command(app).commands.values():
-        for parameter in command.params:
-            assert parameter.help, (command.name, parameter.name)
-            assert parameter.metavar or parameter.is_flag, (command.name, parameter.name)
