@@ -189,20 +189,15 @@ TABLES = {
 }
 
 
-def headline_ratios(results):
-    """For each headline's title, how many times as fast each fused contender is."""
+def headline_lines(results, first_column="work"):
+    """Gives each headline's ratios, with a column for each precision, or for each GPU backend."""
     rows = {row["row"]: row for row in results["rows"] if row["table"] in ("ops", "captioners")}
-    return {
-        title: {name: median(eager) / median(own) for name, _, own, eager in fused(rows[work])}
-        for work, title in HEADLINES.items()
-        if work in rows
-    }
-
-
-def headline_lines(results):
-    for title, ratios in headline_ratios(results).items():
-        names = {name: name.removeprefix("cpu, ").replace("cpu", "float32") for name in ratios}
-        yield {"work": title} | {names[name]: f"{ratio:.1f}x" for name, ratio in ratios.items()}
+    for work, title in HEADLINES.items():
+        if work in rows:
+            yield {first_column: title} | {
+                precision if name.startswith("cpu") else name: f"{median(eager) / median(own):.1f}x"
+                for name, precision, own, eager in fused(rows[work])
+            }
 
 
 def machine_lines(machines):
@@ -228,12 +223,13 @@ def tables(results):
     """Each table of one run, by its name."""
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    texts = {"machine": f"{machine['name']}, {machine['threads']} threads, {versions}."}
+    hardware = f"{machine['name']}, {machine['threads']} threads"
+    texts = {"machine": f"{hardware}, {versions}."}
     ceilings = [row["ceiling_gflops"] for row in results["rows"] if "ceiling_gflops" in row]
     for precision in ceilings[0] if ceilings else ():
         low, *_, high = sorted(2 * [ceiling[precision] for ceiling in ceilings])
         texts["machine"] += f"\nThe {precision} ceiling was {low:.0f} to {high:.0f} GFLOP/s."
-    if lines := list(headline_lines(results)):
+    if lines := list(headline_lines(results, f"on {hardware}")):
         texts["headlines"] = markdown(lines)
     for name, (source, lines_of) in TABLES.items():
         rows = [row for row in results["rows"] if row["table"] == source]

@@ -5,7 +5,8 @@ from tables import FULL_STEP, GRID, STEP, median, relative_time, share_of_ceilin
 _PAPER_GRIDS = (GRID, "`grid_lstm` 50, 14×14, 512, 256")
 _SMALL, _SINGLE = "`grid_lstm` 8, 28×28, 64, 32", "`grid_lstm` 1, 14×14, 256, 128"
 _HALVES = "cpu, bfloat16"
-# A row, two of its contenders, the ratio between them, and a share of the ceiling that also does.
+# A row, two of its contenders, and their least ratio. The last value, if any, is a share of the
+# ceiling that meets the target too.
 TARGETS = [
     *((f"{grid}, forward", "cpu", "reference", 3, 0.8) for grid in _PAPER_GRIDS),
     *((f"{grid}, with backward", "cpu", "reference", 2.2, 0.75) for grid in _PAPER_GRIDS),

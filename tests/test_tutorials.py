@@ -31,6 +31,7 @@ def follow(name, folder, environment=os.environ):
     path = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
     # A named backend raises where "auto" would fall back to the reference.
     variables = {"PATH": path, "GRIDLSTM_BACKEND": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    variables["TRITON_INTERPRET"] = "0"  # as it is for a user
     done = subprocess.run(
         ["sh", "-ec", script],
         cwd=folder,
