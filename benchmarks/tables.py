@@ -45,6 +45,11 @@ def share_of_ceiling(row, precision, own):
     return rate(own) / row["ceiling_gflops"][precision]
 
 
+def ceiling_cell(row, precision, own):
+    share = f"{share_of_ceiling(row, precision, own):.0%}" if "gflop" in own else ""
+    return {"of the ceiling": share}
+
+
 def megabytes(contender):
     return f"{contender['peak_mb']:.0f}" if "peak_mb" in contender else ""
 
@@ -63,17 +68,15 @@ def against_reference(row, name, own, reference):
 
 def op_lines(row):
     for name, precision, own, reference in fused(row):
-        share = f"{share_of_ceiling(row, precision, own):.0%}" if "gflop" in own else ""
-        yield against_reference(row, name, own, reference) | {"of the ceiling": share}
+        yield against_reference(row, name, own, reference) | ceiling_cell(row, precision, own)
 
 
 def captioner_lines(row):
     for name, precision, own, reference in fused(row):
         speed = f"{1e3 * row['images'] / median(own):.1f}"
-        share = f"{share_of_ceiling(row, precision, own):.0%}" if "gflop" in own else ""
         yield against_reference(row, name, own, reference) | {
             "images/s": speed,
-            "of the ceiling": share,
+            **ceiling_cell(row, precision, own),
         }
 
 
@@ -84,7 +87,7 @@ def size_lines(row):
             "backend": name,
             "ms": timed(own),
             "ratio": f"{median(reference) / median(own):.1f}",
-            "of the ceiling": f"{share_of_ceiling(row, precision, own):.0%}",
+            **ceiling_cell(row, precision, own),
         }
 
 
@@ -138,7 +141,7 @@ def vision_lines(row):
         "unfused, ms": timed(sweep),
         "MB": f"{layer['peak_mb']:.1f}",
         "unfused, MB": f"{sweep['peak_mb']:.1f}",
-        "of the ceiling": f"{share_of_ceiling(row, row['precision'], layer):.0%}",
+        **ceiling_cell(row, row["precision"], layer),
     }
 
 

@@ -18,6 +18,7 @@ from gridlstm.captioning.backbone.features import DEFAULT_BACKBONE
 from gridlstm.captioning.cli.scenes import all_scenes
 from support.backends import require
 from support.checkout import ROOT
+from support.listings import read_captions
 from support.manual import code_blocks
 from support.mock_hub import Repository, mock_hub
 
@@ -101,6 +102,6 @@ def test_the_captioner_on_photographs(tmp_path, real_data):
     for name in names:
         shutil.copy(flickr / "images" / name, tmp_path / "photos")
     shutil.copy(flickr / "images" / new, tmp_path / "new.jpg")
-    rows = re.findall(r"(.*)#\d\t(.*)", (flickr / "Flickr8k.token.txt").read_text())
-    write_captions(tmp_path, [row for row in rows if row[0] in names])
+    images = [i for i in read_captions(flickr / "Flickr8k.token.txt") if i.file in names]
+    write_captions(tmp_path, [(image.file, text) for image in images for text in image.captions])
     assert assert_captions_the_new_photograph(follow("captioner", tmp_path), tmp_path) > 0.25
